@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.22)
+project(Cuboid VERSION 0.1.0 LANGUAGES C CXX)
+
+option(CUBOID_SERVICE "Build the server and the client, which need gRPC" ON)
+option(CUBOID_TESTS "Build the tests" ON)
+option(CUBOID_BENCHMARKS "Build the benchmarks" OFF)
+
+include(cmake/Settings.cmake)
+
+add_subdirectory(kernels)
+if(CUBOID_SERVICE)
+  add_subdirectory(proto)
+  add_subdirectory(server)
+  add_subdirectory(client)
+endif()
+if(CUBOID_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(CUBOID_BENCHMARKS)
+  add_subdirectory(bench)
+endif()

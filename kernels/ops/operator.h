@@ -1,0 +1,118 @@
+// The interface between operators and the graph.
+//
+// An operator has three steps. Planning is its factory function, which needs only shapes and
+// options, throws INVALID_ARGUMENT if they do not fit, and returns an immutable object. Packing
+// turns weights into the form that the kernels read. Running produces a range of output planes,
+// is const, and takes all memory that grows with the problem from its scratch space.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "kernels/base/parallel.h"
+#include "kernels/base/tensor.h"
+#include "kernels/ops/planes.h"
+#include "kernels/simd/activation.h"
+
+namespace cuboid {
+
+// Pointwise FP32 work done on a result while it is still in registers:
+//   activation(x * scale + shift + residual) + late_residual
+// Any operand may be absent. `scale`, `shift` and `slope` (for PRelu) have the shape [1, C] or,
+// for a rank-5 result, [N, C]. The residuals have the result's shape.
+template <typename Operand>
+struct EpilogueOf {
+  std::optional<Operand> scale;
+  std::optional<Operand> shift;
+  std::optional<Operand> residual;
+  Activation activation;
+  std::optional<Operand> slope;
+  std::optional<Operand> late_residual;
+};
+
+// An operand's planes; for a per-channel operand, plane n is the row for batch entry n.
+using EpiloguePlanes = EpilogueOf<Planes>;
+
+struct RunArguments {
+  Team team;
+  std::span<const Planes> inputs;
+  Planes output;
+  // The output planes to produce. The output has at least one element; an input may have none.
+  Range planes;
+  // ScratchBytes() bytes that start on a cache line. Their contents do not outlive the call.
+  std::byte* scratch = nullptr;
+  const std::byte* packed_weights = nullptr;
+  EpiloguePlanes epilogue;
+  // Whether the output will leave the caches before anything reads it.
+  bool output_is_cold = false;
+};
+
+// Weights that an operator wants in a form of its own. Running does not read them as an input.
+struct Packing {
+  int input = 0;
+  int64_t bytes = 0;
+  // Two operators with the same key pack the same weights to the same bytes.
+  std::string key;
+};
+
+class Operator {
+ public:
+  explicit Operator(TensorSpec output) : output_(std::move(output)) {}
+  virtual ~Operator() = default;
+
+  const TensorSpec& output() const { return output_; }
+
+  virtual void Run(const RunArguments& arguments) const = 0;
+  virtual int64_t ScratchBytes(int /*threads*/) const { return 0; }
+
+  // The defaults from here on suit an operator that reads whole dense inputs and writes its whole
+  // dense output in one run.
+
+  // Where the run that starts at output plane `begin` should end, given that about `wanted`
+  // planes would suit the caches. Runs follow one another from plane 0.
+  virtual int64_t SlabEnd(int64_t /*begin*/, int64_t /*wanted*/) const {
+    return PlaneCount(output_.shape);
+  }
+
+  // The planes of `input` that the given output planes depend on, or nothing for all of them.
+  // Neither end may move backwards from one run to the next.
+  virtual std::optional<Range> InputPlanes(int /*input*/, Range /*planes*/) const {
+    return std::nullopt;
+  }
+
+  // Whether Run honours Planes::voxel_stride, in its inputs and its output.
+  virtual bool TakesVoxelStrides() const { return false; }
+  // Whether Run applies RunArguments::epilogue.
+  virtual bool TakesEpilogue() const { return false; }
+
+  virtual std::optional<Packing> packing() const { return std::nullopt; }
+  virtual void Pack(const Team& /*team*/, const std::byte* /*weights*/,
+                    std::byte* /*packed*/) const {}
+
+  // The same operator with an algorithm that keeps fewer planes in memory, or null.
+  virtual std::shared_ptr<const Operator> Leaner() const { return nullptr; }
+
+ private:
+  TensorSpec output_;
+};
+
+using OperatorPtr = std::shared_ptr<const Operator>;
+
+// An operator whose output plane p needs only plane p of each input.
+class PlanewiseOperator : public Operator {
+ public:
+  using Operator::Operator;
+
+  int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
+    return std::min(begin + wanted, PlaneCount(output().shape));
+  }
+  std::optional<Range> InputPlanes(int /*input*/, Range planes) const override { return planes; }
+};
+
+}  // namespace cuboid

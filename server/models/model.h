@@ -1,0 +1,73 @@
+// What the server runs by name: a built-in operator or a network from a file.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/base/parallel.h"
+#include "kernels/base/tensor.h"
+#include "kernels/graph/plan.h"
+
+namespace cuboid {
+
+using ParameterValue = std::variant<bool, int64_t, uint64_t, double, std::string, Shape>;
+using Parameters = std::map<std::string, ParameterValue>;
+
+struct RequestInput {
+  std::string name;
+  // Has a valid type and size; the model checks the rest.
+  TensorSpec spec;
+  // All of its elements if they came with the header, else null. May be unaligned.
+  const std::byte* data = nullptr;
+};
+
+struct PlanRequest {
+  std::vector<RequestInput> inputs;
+  Parameters parameters;
+  // Empty for all.
+  std::vector<std::string> outputs;
+  PlanOptions options;
+};
+
+// A size of -1 in `spec` stands for any.
+struct TensorSignature {
+  std::string name;
+  TensorSpec spec;
+  bool optional = false;
+};
+
+struct ModelDescription {
+  std::string name;
+  std::string version = "1";
+  std::string platform;  // "builtin" or "onnx".
+  std::vector<TensorSignature> inputs;
+  std::vector<TensorSignature> outputs;
+};
+
+// Thread-safe. Requests hold a model by a counted handle, so a reload disturbs none of them.
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  virtual const ModelDescription& description() const = 0;
+
+  // Validates the request and plans it, or throws an Error that names the cause. The plan has one
+  // input port for each of the request's inputs, matched by name. This can take a while, so it
+  // belongs on a worker.
+  virtual PlanPtr PlanFor(const PlanRequest& request, const Team& team) const = 0;
+
+  // The inputs whose values, and not only their shapes, decide the plan.
+  virtual std::vector<std::string> ShapeDecidingInputs() const { return {}; }
+
+  // The memory that the model keeps while it is loaded.
+  virtual int64_t resident_bytes() const { return 0; }
+};
+
+using ModelPtr = std::shared_ptr<const Model>;
+
+}  // namespace cuboid

@@ -1,0 +1,18 @@
+find_package(GTest REQUIRED)
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+
+# cuboid_test(NAME SOURCES globs... LIBRARIES targets...)
+function(cuboid_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
+  add_executable(${name} ${sources})
+  # Test bodies compile several times faster unoptimised; the reference loops are a library.
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc
+  PUBLIC cuboid_graph PRIVATE Eigen3::Eigen)
+
+cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)

@@ -28,4 +28,5 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
 endif()
 
 cuboid_library(cuboid_ops SOURCES ops/*.cc ops/*/*.cc PUBLIC cuboid_simd PRIVATE Eigen3::Eigen)
+target_compile_options(cuboid_ops PRIVATE -fopenmp-simd)
 cuboid_library(cuboid_graph SOURCES graph/*.cc PUBLIC cuboid_ops)

@@ -1,1 +1,2 @@
 find_package(Protobuf REQUIRED)
+add_subdirectory(models)

@@ -1,6 +1,8 @@
 find_package(GTest REQUIRED)
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 
+add_custom_target(cuboid_tests)
+
 # cuboid_test(NAME SOURCES globs... LIBRARIES targets...)
 function(cuboid_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
@@ -10,6 +12,7 @@ function(cuboid_test name)
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
+  add_dependencies(cuboid_tests ${name})
 endfunction()
 
 cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc

@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+# Sourced by every script: moves to the repository's root and installs what is missing.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+root=$PWD
+
+# Environments and lint results live outside the checkout, so that every clone shares them.
+cache=${CUBOID_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cuboid}
+mkdir -p "$cache"
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+
+step() { printf '\n== [%d s] %s\n' "$SECONDS" "$*" >&2; }
+
+fail() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
+
+# need_packages NAME...
+need_packages() {
+  local name missing=() sudo=()
+  for name in "$@"; do
+    [[ $(dpkg-query -W -f '${Status}' "$name" 2>/dev/null) == *'ok installed'* ]] ||
+      missing+=("$name")
+  done
+  ((${#missing[@]})) || return 0
+  command -v apt-get >/dev/null || fail "needs Debian or Ubuntu, to install ${missing[*]}"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  step "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get -qq update
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+    install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# configure PRESET [CMAKE OPTIONS...]
+configure() {
+  local packages
+  mapfile -t packages <scripts/lib/build-packages.txt
+  need_packages "${packages[@]}" ccache libgtest-dev libgmock-dev
+  cmake --preset "$@" --log-level=WARNING >/dev/null
+}
+
+# use_venv NAME REQUIREMENTS: puts a Python environment with those packages first on PATH.
+use_venv() {
+  local venv=$cache/$1
+  need_packages python3-venv ca-certificates
+  (
+    flock 9
+    cmp -s "$2" "$venv/requirements.txt" && exit
+    step "Installing $2 in $venv"
+    /usr/bin/python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$2"
+    cp "$2" "$venv/requirements.txt"
+  ) 9>"$venv.lock"
+  export PATH=$venv/bin:$PATH
+}
+
+# need_conda NAME PACKAGE...: installs packages that Debian lacks in $cache/NAME.
+need_conda() {
+  local prefix=$cache/$1
+  shift
+  (
+    flock 9
+    [[ $(cat "$prefix/packages.txt" 2>/dev/null) == "$*" ]] && exit
+    command -v micromamba >/dev/null || fail "needs micromamba on PATH, to install $*"
+    step "Installing $* in $prefix"
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels -c conda-forge "$@"
+    echo "$*" >"$prefix/packages.txt"
+  ) 9>"$prefix.lock"
+}
+
+free_port() {
+  python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'
+}
+
+# wait_for SECONDS COMMAND...: retries quietly, and shows the last failure.
+wait_for() {
+  local deadline=$((SECONDS + $1))
+  shift
+  until "$@" >/dev/null 2>&1; do
+    if ((SECONDS >= deadline)); then
+      "$@"
+      return
+    fi
+    sleep 0.2
+  done
+}

@@ -20,3 +20,5 @@ function(cuboid_proto name proto)
 endfunction()
 
 cuboid_proto(cuboid_v1 cuboid/v1/cuboid.proto)
+cuboid_proto(cuboid_oip inference/grpc_service.proto)
+cuboid_proto(cuboid_health grpc/health/v1/health.proto)

@@ -1,0 +1,10 @@
+# libFuzzer targets. They need Clang:
+#   cmake -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DCUBOID_FUZZ=ON
+#   cmake --build build/fuzz --target request_fuzzer
+
+# cuboid_fuzzer(NAME LIBRARIES...) builds NAME.cc.
+function(cuboid_fuzzer name)
+  add_executable(${name} ${name}.cc)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+endfunction()

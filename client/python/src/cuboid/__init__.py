@@ -1,0 +1,39 @@
+"""NumPy client for Cuboid, the gRPC inference service for 3-D tensors.
+
+with cuboid.Client("127.0.0.1:8001") as client:
+    y = client.conv3d(x, w, strides=2)
+"""
+
+from ._call import Chunk, Stream
+from ._channel import Tls
+from ._client import Client, ModelInfo
+from ._errors import (
+    Cancelled,
+    CuboidError,
+    DeadlineExceeded,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
+from ._progress import Progress
+from ._tensors import TensorInfo
+
+__all__ = [
+    "Cancelled",
+    "Chunk",
+    "Client",
+    "CuboidError",
+    "DeadlineExceeded",
+    "InvalidArgument",
+    "ModelInfo",
+    "NotFound",
+    "Progress",
+    "ResourceExhausted",
+    "Stream",
+    "TensorInfo",
+    "Tls",
+    "Unauthenticated",
+    "Unavailable",
+]

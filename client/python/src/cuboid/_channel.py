@@ -1,0 +1,78 @@
+"""Opens a gRPC channel that spreads calls over the replicas behind an address."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from ._errors import InvalidArgument, Unavailable
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. Without `ca`, the system's roots are trusted.
+
+    `cert` and `key` identify this client to a server that asks for mutual TLS. `server_name` is
+    the name to expect in the server's certificate, where that is not the one in the address.
+    """
+
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise InvalidArgument("mutual TLS needs both cert and key")
+
+
+def _list_target(addresses: list[str]) -> str:
+    """gRPC takes a list of replicas only as numbers of one family, so IPv4 is mapped into IPv6."""
+    numeric = []
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        if not host or not port.isdigit():
+            raise InvalidArgument(f"'{address}' is not HOST:PORT")
+        try:
+            found = socket.getaddrinfo(
+                host.strip("[]"),
+                port,
+                socket.AF_INET6,
+                socket.SOCK_STREAM,
+                flags=socket.AI_V4MAPPED | socket.AI_ALL,
+            )
+        except socket.gaierror as error:
+            raise Unavailable(f"cannot resolve {address}: {error.strerror}") from None
+        numeric += [f"[{ip}]:{port}" for *_, (ip, *_) in found]
+    return "ipv6:" + ",".join(numeric)
+
+
+def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
+    options: dict[str, str | int] = {
+        "grpc.lb_policy_name": "round_robin",
+        # A draining replica says so through the health service, and is left out of the turns.
+        "grpc.service_config": '{"healthCheckConfig": {"serviceName": ""}}',
+        # Notices a machine that vanished without closing its connections.
+        "grpc.keepalive_time_ms": 30_000,
+        "grpc.http2.max_pings_without_data": 0,
+        # gRPC can replay only a call's first bytes, so the client retries whole calls itself.
+        "grpc.enable_retries": 0,
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 1000,
+        "grpc.dns_min_time_between_resolutions_ms": 1000,
+    }
+    addresses = [part.strip() for part in address.split(",")]
+    target = addresses[0]
+    if len(addresses) > 1:
+        target = _list_target(addresses)
+        options["grpc.default_authority"] = addresses[0]
+        options["grpc.enable_http_proxy"] = 0
+    if tls is None:
+        return grpc.insecure_channel(target, list(options.items()))
+    if tls.server_name:
+        options["grpc.ssl_target_name_override"] = tls.server_name
+        options["grpc.default_authority"] = tls.server_name
+    pems = [path and Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert)]
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), list(options.items()))

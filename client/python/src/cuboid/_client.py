@@ -1,0 +1,294 @@
+"""The client: whole calls, their retries, and one method for each built-in operator."""
+
+import functools
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+import numpy as np
+
+from . import _wire
+from ._call import Stream
+from ._channel import Tls, open_channel
+from ._errors import Cancelled, InvalidArgument, Unavailable, from_rpc
+from ._progress import Progress, StatusLine
+from ._tensors import Array, TensorInfo, as_array, make_header, tensor_info, wire_dtype
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A built-in operator or a model. `reason` says why it is not ready, or a reload failed."""
+
+    name: str
+    version: str
+    platform: str
+    ready: bool
+    reason: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+def _seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else deadline - time.monotonic()
+
+
+def _destinations(outputs: Sequence[TensorInfo], out: Any) -> dict[str, Array]:
+    """Checks the arrays that the caller gave for the results, and allocates the others."""
+    names = [output.name for output in outputs]
+    if out is not None and not isinstance(out, Mapping):
+        if len(names) != 1:
+            raise InvalidArgument(f"the outputs are {names}, so out must be a dict of arrays")
+        out = {names[0]: out}
+    given = dict(out or {})
+    if unknown := given.keys() - names:
+        raise InvalidArgument(f"out has {sorted(unknown)}, but the outputs are {names}")
+    results = {}
+    for output in outputs:
+        array = given.get(output.name)
+        if array is None:
+            array = np.empty(output.shape, wire_dtype(output.dtype))
+        elif (tuple(array.shape), array.dtype.name) != (output.shape, output.dtype):
+            raise InvalidArgument(
+                f"out is {array.dtype.name} {tuple(array.shape)}, "
+                f"but {output.name} is {output.dtype} {output.shape}"
+            )
+        results[output.name] = array
+    return results
+
+
+def _numpy_arrays(value: Any) -> list[np.ndarray]:
+    arrays = value.values() if isinstance(value, Mapping) else [value]
+    return [array for array in arrays if isinstance(array, np.ndarray)]
+
+
+class Client:
+    """A connection to one server or to its replicas. Threads may share it, and it can be pickled.
+
+    `address` is "HOST:PORT", or several of them in a list or between commas. Calls take turns
+    among all the addresses that the hosts resolve to. A call whose server goes away is made again,
+    `attempts` times in all. `timeout` is the default limit on a call, in seconds.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = "127.0.0.1:8001",
+        *,
+        tls: Tls | bool = False,
+        token: str | None = None,
+        timeout: float | None = None,
+        attempts: int = 6,
+    ) -> None:
+        token = token and token.strip()
+        if token and not (token.isascii() and token.isprintable()):
+            raise InvalidArgument("a token is one line of ASCII text")
+        self._address = address if isinstance(address, str) else ",".join(address)
+        self._settings: dict[str, Any] = {
+            "tls": tls,
+            "token": token,
+            "timeout": timeout,
+            "attempts": attempts,
+        }
+        self._metadata = [("authorization", f"Bearer {token}")] if token else []
+        self._closed = False
+        # The channels share connections but take turns apart. On one channel, a listing before
+        # each run would send all the runs to the same one of two replicas.
+        security = Tls() if tls is True else tls or None
+        self._channels = [open_channel(self._address, security) for _ in range(2)]
+        self._run_rpc = _wire.Stub(self._channels[0]).Run
+        self._list_rpc = _wire.Stub(self._channels[1]).ListModels
+
+    def close(self) -> None:
+        """Cancels the calls that are running, and disconnects."""
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Client, **self._settings), (self._address,)
+
+    def models(self, *, timeout: float | None = None) -> list[ModelInfo]:
+        """Lists the built-in operators and the models, including those that failed to load."""
+        return self._retry(self._list_models, timeout)
+
+    def run(
+        self,
+        name: str,
+        inputs: Array | Mapping[str, Array],
+        /,
+        *,
+        out: Array | Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Runs an operator or a model, and returns its result, or a dict if it has several.
+
+        The result is written into `out` if that is given, and may be partial after a failure. The
+        other arguments are those of `stream`.
+        """
+        for target in _numpy_arrays(out):
+            if not target.flags.writeable:
+                raise InvalidArgument("out is read-only; open a file for it with mode 'w+' or 'r+'")
+            if any(np.may_share_memory(target, source) for source in _numpy_arrays(inputs)):
+                raise InvalidArgument("out overlaps an input, which is read while results arrive")
+
+        def attempt(deadline: float | None) -> dict[str, Array]:
+            with self._open(name, inputs, deadline, **options) as stream:
+                results = _destinations(stream.outputs, out)
+                for chunk in stream:
+                    results[chunk.name][chunk.index] = chunk.data
+            return results
+
+        results = self._retry(attempt, timeout)
+        return results if len(results) != 1 else results.popitem()[1]
+
+    def stream(
+        self,
+        name: str,
+        inputs: Array | Mapping[str, Array],
+        /,
+        *,
+        outputs: Sequence[str] = (),
+        version: str | int = "",
+        progress: Callable[[Progress], None] | bool = False,
+        timeout: float | None = None,
+        **parameters: Any,
+    ) -> Stream:
+        """Starts an operator or a model, and returns an iterator over the chunks of its result.
+
+        `inputs` is the first input, or a dict of them by name. `outputs` names those wanted, if not
+        all. `progress` is a function to call as data moves, or True for a line on standard error.
+        Only the start is retried: chunks that were handed out cannot be taken back.
+        """
+        options = {"outputs": outputs, "version": version, "progress": progress, **parameters}
+        return self._retry(lambda deadline: self._open(name, inputs, deadline, **options), timeout)
+
+    def conv3d(self, x: Array, w: Array, bias: Array | None = None, **options: Any) -> Array:
+        """Convolves x [N, D, H, W, C] with w [D, H, W, I, O], unless the formats say otherwise."""
+        return self._convolve("conv3d", x, w, bias, options)
+
+    def conv3d_transpose(
+        self, x: Array, w: Array, bias: Array | None = None, **options: Any
+    ) -> Array:
+        """The transposed convolution. The filter's I is the number of channels of x."""
+        return self._convolve("conv3d_transpose", x, w, bias, options)
+
+    def max_pool3d(self, x: Array, window: int | Sequence[int], **options: Any) -> Array:
+        return self.run("max_pool3d", {"input": x}, window=window, **options)
+
+    def avg_pool3d(self, x: Array, window: int | Sequence[int], **options: Any) -> Array:
+        return self.run("avg_pool3d", {"input": x}, window=window, **options)
+
+    def transpose(self, x: Array, perm: Sequence[int] | None = None, **options: Any) -> Array:
+        """Permutes the axes as numpy.transpose does: by default, reverses them."""
+        return self.run("transpose", {"input": x}, perm=perm, **options)
+
+    def space_to_batch(
+        self, x: Array, block_shape: Sequence[int], paddings: Any = None, **options: Any
+    ) -> Array:
+        """As TensorFlow's space_to_batch_nd. `paddings` is a (before, after) pair for each axis."""
+        return self.run(
+            "space_to_batch", {"input": x}, block_shape=block_shape, paddings=paddings, **options
+        )
+
+    def batch_to_space(
+        self, x: Array, block_shape: Sequence[int], crops: Any = None, **options: Any
+    ) -> Array:
+        return self.run(
+            "batch_to_space", {"input": x}, block_shape=block_shape, crops=crops, **options
+        )
+
+    def convert_layout(self, x: Array, from_format: str, to_format: str, **options: Any) -> Array:
+        formats: dict[str, Any] = {"from": from_format, "to": to_format}
+        return self.run("convert_layout", {"input": x}, **formats, **options)
+
+    def _convolve(
+        self, name: str, x: Array, w: Array, bias: Array | None, options: dict[str, Any]
+    ) -> Array:
+        x = as_array(x)
+        # NumPy makes float64 by default, and the weights have to be of the input's type.
+        weights = {"filter": w} if bias is None else {"filter": w, "bias": bias}
+        weights = {key: np.asarray(value, x.dtype) for key, value in weights.items()}
+        return self.run(name, {"input": x, **weights}, **options)
+
+    def _list_models(self, deadline: float | None) -> list[ModelInfo]:
+        try:
+            response = self._list_rpc(
+                _wire.ListModelsRequest(), _seconds_until(deadline), self._metadata
+            )
+        except grpc.RpcError as error:
+            raise from_rpc(error) from None
+        return [
+            ModelInfo(
+                model.name,
+                model.version,
+                model.platform,
+                model.ready,
+                model.reason,
+                tuple(map(tensor_info, model.inputs)),
+                tuple(map(tensor_info, model.outputs)),
+            )
+            for model in response.models
+        ]
+
+    def _first_input(self, name: str, version: str, deadline: float | None) -> str:
+        """Asked each time, since a reload can rename it. The server refuses an unknown model."""
+        models = [m for m in self._list_models(deadline) if m.name == name and m.inputs]
+        models = [m for m in models if version in ("", m.version)]
+        newest = max(models, key=lambda m: (len(m.version), m.version), default=None)
+        return newest.inputs[0].name if newest else "input"
+
+    def _open(
+        self,
+        name: str,
+        inputs: Array | Mapping[str, Array],
+        deadline: float | None,
+        /,
+        *,
+        outputs: Sequence[str] = (),
+        version: str | int = "",
+        progress: Callable[[Progress], None] | bool = False,
+        **parameters: Any,
+    ) -> Stream:
+        if not isinstance(inputs, Mapping):
+            inputs = {self._first_input(name, str(version), deadline): inputs}
+        arrays = {key: as_array(value) for key, value in inputs.items()}
+        wanted = [outputs] if isinstance(outputs, str) else outputs
+        header = make_header(arrays, parameters, model=name, version=str(version), outputs=wanted)
+        return Stream(
+            lambda requests: self._run_rpc(requests, _seconds_until(deadline), self._metadata),
+            header,
+            list(arrays.values()),
+            StatusLine(name) if progress is True else progress or None,
+        )
+
+    def _retry(self, attempt: Callable[[float | None], T], timeout: float | None) -> T:
+        timeout = self._settings["timeout"] if timeout is None else timeout
+        deadline = None if timeout is None else time.monotonic() + timeout
+        number = 0
+        while True:
+            number += 1
+            try:
+                return attempt(deadline)
+            # A server that shuts down cancels the calls that outlast its grace period.
+            except (Unavailable, Cancelled) as error:
+                if self._closed:
+                    raise
+                pause = 0.05 * 2 ** min(number, 5) * random.uniform(0.5, 1)
+                out_of_time = deadline is not None and time.monotonic() + pause >= deadline
+                if number >= self._settings["attempts"] or out_of_time:
+                    raise Unavailable(
+                        f"no answer from {self._address}. Is cuboid-server running there, with "
+                        f"the same TLS settings? ({error})"
+                    ) from None
+                time.sleep(pause)

@@ -1,0 +1,130 @@
+"""Turns arrays and options into cuboid.v1 messages, and back."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _wire
+from ._errors import CuboidError, InvalidArgument
+
+# Anything with `shape`, a NumPy `dtype` and slicing: an ndarray, a memmap, a Zarr or HDF5 array.
+Array = Any
+
+_TYPE_NUMBERS = {
+    "bool": 1,
+    "uint8": 2,
+    "uint16": 3,
+    "uint32": 4,
+    "uint64": 5,
+    "int8": 6,
+    "int16": 7,
+    "int32": 8,
+    "int64": 9,
+    "float16": 10,
+    "float32": 11,
+    "float64": 12,
+    "bfloat16": 14,
+}
+_TYPE_NAMES = {number: name for name, number in _TYPE_NUMBERS.items()}
+_HEADER_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """`dtype` is NumPy's name for the type. In a model's description, -1 stands for any size."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def tensor_info(message: Any) -> TensorInfo:
+    return TensorInfo(message.name, _TYPE_NAMES.get(message.type, "unknown"), tuple(message.shape))
+
+
+def wire_dtype(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name).newbyteorder("<")
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise CuboidError("NumPy needs the ml_dtypes package for a BF16 result") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def byte_count(tensor: Array | TensorInfo) -> int:
+    dtype = wire_dtype(tensor.dtype) if isinstance(tensor, TensorInfo) else tensor.dtype
+    return math.prod(tensor.shape) * dtype.itemsize
+
+
+def as_array(value: Any) -> Array:
+    """Leaves an array that lives on disk where it is, to be read a box at a time."""
+    sliceable = isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape")
+    return value if sliceable else np.asarray(value)
+
+
+def read_box(array: Array, index: tuple[slice, ...]) -> bytes:
+    return np.asarray(array[index], wire_dtype(array.dtype.name)).tobytes()
+
+
+def slices(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(offset, shape))
+
+
+def _parameter(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return _wire.Parameter(text=value)
+    unusable = InvalidArgument(
+        f"parameter {name} must be text, a number or a list of integers, but is {value!r}"
+    )
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise unusable from None
+    if array.ndim == 0 and array.dtype.kind == "b":
+        return _wire.Parameter(flag=bool(array))
+    if array.ndim == 0 and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
+        return _wire.Parameter(number=float(array))
+    if array.size and array.dtype.kind not in "iu":
+        raise unusable
+    integers = array.ravel().tolist()
+    if any(integer >= 1 << 63 for integer in integers):
+        return _wire.Parameter(text=",".join(map(str, integers)))
+    if array.ndim == 0:
+        return _wire.Parameter(integer=integers[0])
+    return _wire.Parameter(integers=_wire.IntegerList(values=integers))
+
+
+def make_header(inputs: Mapping[str, Array], parameters: Mapping[str, Any], **fields: Any) -> Any:
+    header = _wire.RunHeader(follows_upload_order=True, **fields)
+    for name, value in parameters.items():
+        if value is not None:
+            header.parameters[name].CopyFrom(_parameter(name, value))
+    for name, array in inputs.items():
+        if array.dtype.name not in _TYPE_NUMBERS:
+            raise InvalidArgument(
+                f"input {name} is {array.dtype}; the types are {', '.join(_TYPE_NUMBERS)}"
+            )
+        header.inputs.add(name=name, type=_TYPE_NUMBERS[array.dtype.name], shape=array.shape)
+    # Smallest first, because a tensor whose values decide a shape has to ride in the header.
+    room = _HEADER_BYTES
+    for message in sorted(header.inputs, key=lambda message: byte_count(inputs[message.name])):
+        array = inputs[message.name]
+        room -= byte_count(array)
+        if room >= 0:
+            message.data = read_box(array, (slice(None),) * len(array.shape))
+    return header
+
+
+def upload_boxes(shape: Sequence[int], upload: Any) -> Iterator[tuple[list[int], list[int]]]:
+    """The offset and shape of each box of a tensor, in the order that the server asked for."""
+    box, order = list(upload.box_shape), list(upload.axis_order)
+    if 0 in shape:
+        return
+    for starts in itertools.product(*(range(0, shape[axis], box[axis]) for axis in order)):
+        offset = [start for _, start in sorted(zip(order, starts))]
+        yield offset, [min(step, size - start) for step, size, start in zip(box, shape, offset)]

@@ -105,6 +105,11 @@ int64_t BufferPool::idle_bytes() const {
   return idle_bytes_;
 }
 
+int64_t BufferPool::lent_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return lent_bytes_;
+}
+
 void BufferPool::GiveBack(Buffer* buffer) {
   const std::unique_ptr<Buffer> owned(buffer);
   std::list<Buffer> dropped;

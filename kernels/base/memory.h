@@ -45,6 +45,7 @@ class BufferPool {
   // Drops idle buffers if the new capacity calls for it.
   void SetCapacity(int64_t capacity);
   int64_t idle_bytes() const;
+  int64_t lent_bytes() const;
 
  private:
   void GiveBack(Buffer* buffer);

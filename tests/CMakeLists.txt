@@ -19,3 +19,5 @@ cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc
   PUBLIC cuboid_graph PRIVATE Eigen3::Eigen)
 
 cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
+cuboid_test(window_test SOURCES kernels/ops/window_test.cc kernels/graph/graph_test.cc
+  LIBRARIES cuboid_test_support)

@@ -30,6 +30,9 @@ struct Node {
   OperatorPtr op;
   Epilogue epilogue;
   ConstantPtr constant;
+
+  // The inputs and the epilogue's operands.
+  std::vector<ValueId> Operands() const;
 };
 
 // A tensor as the caller sees it. With its axes put in `order`, it has the same elements in the
@@ -79,7 +82,7 @@ class Graph {
   std::vector<GraphPort>& mutable_outputs() { return outputs_; }
 
  private:
-  friend Graph FusePointwise(const Graph& graph);
+  friend class PointwiseFusion;
 
   ValueId Append(Node node);
   ConstantPtr Evaluate(const Node& node);

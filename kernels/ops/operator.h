@@ -13,6 +13,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/base/parallel.h"
@@ -34,6 +35,25 @@ struct EpilogueOf {
   Activation activation;
   std::optional<Operand> slope;
   std::optional<Operand> late_residual;
+
+  // Puts convert(operand, whether it is per channel) in the place of each operand.
+  template <typename Convert>
+  auto Map(const Convert& convert) const {
+    using Result = std::invoke_result_t<Convert, Operand, bool>;
+    const auto map = [&](const std::optional<Operand>& operand, bool per_channel) {
+      return operand ? std::optional<Result>(convert(*operand, per_channel)) : std::nullopt;
+    };
+    return EpilogueOf<Result>{map(scale, true), map(shift, true), map(residual, false),
+                              activation,       map(slope, true), map(late_residual, false)};
+  }
+
+  template <typename Visit>
+  void ForEach(const Visit& visit) const {
+    Map([&](const Operand& operand, bool per_channel) {
+      visit(operand, per_channel);
+      return true;
+    });
+  }
 };
 
 // An operand's planes; for a per-channel operand, plane n is the row for batch entry n.

@@ -22,9 +22,8 @@ struct ConvOptions {
   AxisOrder filter_axes = {0, 1, 2, 3, 4};
 };
 
-// Inputs: a volume [N, D, H, W, C] and a rank-5 filter, both FP32 or both FP64. In FP32 the bias
-// and the activation are the epilogue. In FP64 there is no epilogue; see AddConv in
-// graph/layers.h, which takes every floating-point type.
+// Inputs: a volume [N, D, H, W, C] and a rank-5 filter, both FP32. The bias and the activation are
+// the epilogue. AddConv in graph/layers.h takes every floating-point type.
 OperatorPtr PlanConv(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
                      const ConvOptions& options);
 

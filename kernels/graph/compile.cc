@@ -1,0 +1,164 @@
+#include "kernels/graph/compile.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/base/text.h"
+#include "kernels/graph/fusion.h"
+#include "kernels/graph/program.h"
+
+namespace cuboid {
+namespace {
+
+// A slab stays in the last-level cache from its producer to its consumer, and is enough work to
+// keep a team busy.
+constexpr int64_t kSlabBytesPerThread = int64_t{1} << 20;
+
+// Dilation deepens a layer's slabs. Beyond this, the memory is worth more than the speed.
+constexpr int64_t kDeepSlabPlanes = 8;
+constexpr int64_t kDeepSlabBytes = int64_t{96} << 20;
+
+int64_t LeastSlabPlanes(const Operator& op) {
+  return PlaneCount(op.output().shape) == 0 ? 0 : op.SlabEnd(0, 1);
+}
+
+int64_t LeastSlabBytes(const Operator& op) {
+  const int64_t planes = LeastSlabPlanes(op);
+  return planes == 0 ? 0 : op.output().bytes() / PlaneCount(op.output().shape) * planes;
+}
+
+int64_t PackedBytes(const Operator& op) { return op.packing().value_or(Packing{}).bytes; }
+
+std::string WhyNotStreamed(const Program& program) {
+  const Store* largest = nullptr;
+  for (const Store& store : program.stores) {
+    if (store.kind == Store::Kind::kArena && (!largest || store.bytes() > largest->bytes())) {
+      largest = &store;
+    }
+  }
+  if (!largest || largest->capacity < largest->planes() || largest->planes() <= 1) return "";
+  return StrCat("it must hold the whole of a tensor of shape ", largest->spec.shape,
+                ", because a step such as a normalisation or a reshape reads all of its planes");
+}
+
+class ProgramPlan : public Plan {
+ public:
+  // `program` has its tasks and no steps yet.
+  ProgramPlan(Program program, const Machine& machine, int threads, int64_t slab_bytes)
+      : program_(std::move(program)) {
+    for (const PortLayout& layout : program_.inputs) info_.inputs.push_back(layout.port());
+    for (const PortLayout& layout : program_.outputs) info_.outputs.push_back(layout.port());
+    info_.upload_order = IdentityOrder(info_.inputs.size());
+    std::stable_sort(info_.upload_order.begin(), info_.upload_order.end(), [&](int a, int b) {
+      return info_.inputs[a].spec.bytes() < info_.inputs[b].spec.bytes();
+    });
+    if (program_.transfer == Transfer::kInOrder && !info_.inputs.empty()) {
+      program_.streamed_input = info_.upload_order.back();
+      info_.order_required = true;
+    }
+    ScheduleSteps(program_, machine, slab_bytes);
+    PlaceStores(program_);
+    CountMemory(threads);
+    info_.why_not_streamed = WhyNotStreamed(program_);
+  }
+
+  const PlanInfo& info() const override { return info_; }
+
+  std::unique_ptr<Execution> Start(Bindings bindings) const override {
+    return StartProgram(program_, std::move(bindings));
+  }
+
+ private:
+  void CountMemory(int threads) {
+    int64_t weights = 0;
+    for (const Task& task : program_.tasks) {
+      if (!task.op) continue;
+      program_.scratch_bytes = std::max(program_.scratch_bytes, task.op->ScratchBytes(threads));
+      if (const std::optional<Packing> packing = task.op->packing()) {
+        // The cache keeps a copy of a request's weights, to know them again.
+        const Store& source = program_.stores[task.inputs[packing->input].store];
+        weights = CheckedAdd(weights, packing->bytes + (source.constant ? 0 : source.bytes()));
+      }
+    }
+    info_.memory_bytes =
+        BufferPool::Footprint(CheckedAdd(program_.arena_bytes, program_.scratch_bytes)) + weights;
+    // A task stands for its operator, operands and store, which come to about this much.
+    constexpr int64_t kTaskBytes = 2048;
+    info_.resident_bytes = std::ssize(program_.steps) * int64_t{sizeof(Step)} +
+                           std::ssize(program_.tasks) * kTaskBytes + program_.folded_bytes;
+  }
+
+  Program program_;
+  PlanInfo info_;
+};
+
+void UseShallowerSlabs(Program& program) {
+  for (Task& task : program.tasks) {
+    if (!task.op || program.stores[task.output.store].kind != Store::Kind::kArena) continue;
+    while (LeastSlabPlanes(*task.op) > kDeepSlabPlanes &&
+           LeastSlabBytes(*task.op) > kDeepSlabBytes) {
+      OperatorPtr leaner = task.op->Leaner();
+      if (!leaner) break;
+      task.op = std::move(leaner);
+    }
+  }
+}
+
+// Gives the operator that holds the most memory a leaner algorithm. False if none has one.
+bool MakeLeaner(Program& program) {
+  Task* heaviest = nullptr;
+  OperatorPtr replacement;
+  int64_t most = -1;
+  for (Task& task : program.tasks) {
+    if (!task.op) continue;
+    const int64_t bytes = LeastSlabBytes(*task.op) + PackedBytes(*task.op);
+    if (bytes <= most) continue;
+    if (OperatorPtr leaner = task.op->Leaner()) {
+      heaviest = &task;
+      replacement = std::move(leaner);
+      most = bytes;
+    }
+  }
+  if (heaviest) heaviest->op = std::move(replacement);
+  return heaviest != nullptr;
+}
+
+Program Leanest(Program program) {
+  for (Task& task : program.tasks) {
+    while (OperatorPtr leaner = task.op ? task.op->Leaner() : nullptr) task.op = std::move(leaner);
+  }
+  return program;
+}
+
+}  // namespace
+
+PlanPtr Compile(const Graph& graph, const PlanOptions& options) {
+  const Graph fused = FusePointwise(graph);
+  Program program = BuildTasks(fused, options.transfer);
+  program.folded_bytes = graph.folded_bytes() + fused.folded_bytes();
+  UseShallowerSlabs(program);
+
+  const auto finish = [&](const Program& tasks, int64_t slab_bytes) {
+    return std::make_shared<const ProgramPlan>(tasks, graph.machine(), options.threads, slab_bytes);
+  };
+  const auto fits = [&](const PlanPtr& plan) {
+    return plan->info().memory_bytes <= options.memory_budget;
+  };
+
+  // Each attempt gives up a little more: the free order of chunks, deep slabs, fast algorithms.
+  const int64_t slab_bytes = kSlabBytesPerThread * std::max(options.threads, 2);
+  if (PlanPtr plan = finish(program, slab_bytes); fits(plan)) return plan;
+  if (program.transfer == Transfer::kAnyOrder) {
+    program.transfer = Transfer::kInOrder;
+    if (PlanPtr plan = finish(program, slab_bytes); fits(plan)) return plan;
+  }
+  constexpr int64_t kLeastSlabBytes = int64_t{64} << 10;
+  PlanPtr leanest = finish(Leanest(program), kLeastSlabBytes);
+  if (!fits(leanest)) return leanest;
+  do {
+    if (PlanPtr plan = finish(program, kLeastSlabBytes); fits(plan)) return plan;
+  } while (MakeLeaner(program));
+  return leanest;
+}
+
+}  // namespace cuboid

@@ -1,0 +1,109 @@
+#include "kernels/graph/fusion.h"
+
+#include <optional>
+#include <utility>
+
+namespace cuboid {
+namespace {
+
+bool HasActivation(const Epilogue& epilogue) {
+  return epilogue.activation.kind != Activation::Kind::kNone;
+}
+
+// Whether `second` after `first` still has an epilogue's order of stages.
+bool CanFollow(const Epilogue& first, const Epilogue& second) {
+  if (first.late_residual) return false;
+  if (HasActivation(first)) {
+    return !second.scale && !second.shift && !HasActivation(second) &&
+           !(second.residual && second.late_residual);
+  }
+  return !first.residual || (!second.scale && !second.residual);
+}
+
+}  // namespace
+
+class PointwiseFusion {
+ public:
+  explicit PointwiseFusion(const Graph& graph) : result_(graph.machine(), graph.team_) {
+    const std::vector<int> uses = CountUses(graph);
+    std::vector<ValueId> renamed(uses.size());
+    for (size_t id = 0; id < uses.size(); ++id) {
+      Node node = graph.nodes()[id];
+      if (uses[id] == 0 && node.kind != Node::Kind::kInput) continue;
+      for (ValueId& input : node.inputs) input = renamed[input];
+      node.epilogue = node.epilogue.Map([&](ValueId value, bool) { return renamed[value]; });
+      if (node.kind == Node::Kind::kPointwise) node = Absorbed(std::move(node));
+      renamed[id] = result_.Append(std::move(node));
+      used_once_.resize(result_.nodes_.size());
+      used_once_[renamed[id]] = uses[id] == 1;
+    }
+    result_.inputs_ = graph.inputs();
+    result_.outputs_ = graph.outputs();
+    for (GraphPort& port : result_.inputs_) port.value = renamed[port.value];
+    for (GraphPort& port : result_.outputs_) port.value = renamed[port.value];
+  }
+
+  Graph TakeResult() { return std::move(result_); }
+
+ private:
+  bool CanAbsorb(ValueId value, const Epilogue& next) const {
+    const Node& node = result_.nodes_[value];
+    if (!used_once_[value] || !node.op || !node.op->TakesEpilogue()) return false;
+    // Two affine steps are composed by pointwise nodes, which take only one row of factors.
+    const auto is_one_row = [&](std::optional<ValueId> operand) {
+      return !operand || result_.spec(*operand).shape[0] == 1;
+    };
+    const bool composes = node.epilogue.scale || node.epilogue.shift;
+    return CanFollow(node.epilogue, next) &&
+           (!composes || (is_one_row(next.scale) && is_one_row(next.shift)));
+  }
+
+  // The producer of the node's input with the node as its epilogue, or else the node itself.
+  Node Absorbed(Node node) {
+    Epilogue& next = node.epilogue;
+    ValueId& input = node.inputs[0];
+    // Either term of a sum may absorb it. The later one does, so that the earlier is ready.
+    if (next.residual && !next.scale && CanAbsorb(*next.residual, next) &&
+        (*next.residual > input || !CanAbsorb(input, next))) {
+      std::swap(*next.residual, input);
+    }
+    if (!CanAbsorb(input, next)) return node;
+
+    Node producer = result_.nodes_[input];
+    Epilogue& merged = producer.epilogue;
+    if (next.scale) {
+      merged.scale =
+          merged.scale ? result_.AddPointwise(*merged.scale, {.scale = next.scale}) : next.scale;
+    }
+    if (next.scale || next.shift) {
+      merged.shift =
+          merged.shift ? result_.AddPointwise(*merged.shift, {next.scale, next.shift}) : next.shift;
+    }
+    if (next.residual) {
+      (HasActivation(merged) ? merged.late_residual : merged.residual) = next.residual;
+    }
+    if (HasActivation(next)) {
+      merged.activation = next.activation;
+      merged.slope = next.slope;
+    }
+    if (next.late_residual) merged.late_residual = next.late_residual;
+    return producer;
+  }
+
+  Graph result_;
+  std::vector<bool> used_once_;
+};
+
+Graph FusePointwise(const Graph& graph) { return PointwiseFusion(graph).TakeResult(); }
+
+std::vector<int> CountUses(const Graph& graph) {
+  std::vector<int> uses(graph.nodes().size());
+  for (const GraphPort& port : graph.outputs()) ++uses[port.value];
+  for (size_t id = uses.size(); id-- > 0;) {
+    if (uses[id] == 0) continue;
+    for (const ValueId operand : graph.nodes()[id].Operands()) ++uses[operand];
+  }
+  return uses;
+}
+
+}  // namespace cuboid

@@ -1,0 +1,91 @@
+// A compiled graph: where each value is stored, the tasks that fill the stores, and the order in
+// which their slabs run. BuildTasks, ScheduleSteps and PlaceStores each fill in a part, in turn.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/graph/graph.h"
+#include "kernels/graph/plan.h"
+#include "kernels/graph/ports.h"
+
+namespace cuboid {
+
+// Memory for one value, or for several that are reshaped or concatenated from one another.
+struct Store {
+  enum class Kind { kArena, kConstant, kCallerInput, kCallerOutput };
+
+  Kind kind = Kind::kArena;
+  TensorSpec spec;
+  int port = -1;
+  ConstantPtr constant;
+
+  // From ScheduleSteps: how many planes are in memory at once, and during which steps.
+  int64_t capacity = 0;
+  Range lifetime;
+  bool is_cold = false;
+  // From PlaceStores.
+  int64_t offset = 0;
+
+  int64_t planes() const { return PlaneCount(spec.shape); }
+  int64_t plane_bytes() const { return planes() == 0 ? 0 : spec.bytes() / planes(); }
+  int64_t bytes() const { return capacity * plane_bytes(); }
+};
+
+// A value as a task reads or writes it.
+struct Operand {
+  int store = -1;
+  int64_t byte_offset = 0;
+  int64_t voxel_stride = 0;
+  int64_t planes = 0;
+  // Whether its planes are other than the store's, so that it exists only once the store is full.
+  bool needs_whole_store = false;
+  // The tasks that write it.
+  std::vector<int> producers;
+};
+
+struct Task {
+  enum class Kind { kReceive, kCompute, kSend };
+
+  Kind kind = Kind::kCompute;
+  int64_t planes = 0;
+  int port = -1;
+  OperatorPtr op;
+  std::vector<Operand> inputs;
+  EpilogueOf<Operand> epilogue;
+  Operand output;  // Not for kSend.
+};
+
+struct Step {
+  int task = 0;
+  Range planes;
+};
+
+struct Program {
+  Transfer transfer = Transfer::kWhole;
+  std::vector<PortLayout> inputs;
+  std::vector<PortLayout> outputs;
+  // For Transfer::kInOrder, the input that is not held whole.
+  int streamed_input = -1;
+  std::vector<Store> stores;
+  std::vector<Task> tasks;
+  std::vector<Step> steps;
+  int64_t folded_bytes = 0;  // Of constants that were evaluated for this program alone.
+  int64_t arena_bytes = 0;
+  int64_t scratch_bytes = 0;  // Follows the arena.
+};
+
+Program BuildTasks(const Graph& graph, Transfer transfer);
+
+// Each task runs only when a later one needs its planes, about `slab_bytes` at a time. So a chain
+// of operators that are local along depth keeps a few planes of each value, and one that needs a
+// whole tensor makes that tensor whole.
+void ScheduleSteps(Program& program, const Machine& machine, int64_t slab_bytes);
+
+// Stores whose lifetimes do not meet share the arena's bytes.
+void PlaceStores(Program& program);
+
+// Runs a program, which must outlive the execution.
+std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings);
+
+}  // namespace cuboid

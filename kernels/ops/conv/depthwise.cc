@@ -1,0 +1,56 @@
+#include "kernels/ops/conv/depthwise.h"
+
+#include "kernels/base/text.h"
+#include "kernels/ops/output_plane.h"
+#include "kernels/ops/window/window_operator.h"
+
+namespace cuboid {
+namespace {
+
+class DepthwiseConv : public WindowOperator {
+ public:
+  DepthwiseConv(const WindowKernels& kernels, const ConvProblem& problem)
+      : WindowOperator(problem.geometry, problem.Output(), 1,
+                       2 * problem.TapsPerOutput() *
+                           static_cast<double>(CeilDiv(problem.groups, kernels.lanes))),
+        problem_(problem),
+        tap_floats_(RoundUp(problem.groups, kernels.lanes)),
+        kernels_(kernels) {}
+
+  bool TakesEpilogue() const override { return true; }
+
+  std::optional<Packing> packing() const override {
+    return Packing{1, CheckedMul(geometry().taps(), tap_floats_ * 4),
+                   problem_.PackingKey(StrCat("depthwise ", tap_floats_))};
+  }
+
+  void Pack(const Team& team, const std::byte* weights, std::byte* packed) const override {
+    ParallelFor(team, geometry().taps(), [&](int64_t tap, int) {
+      const float* from = reinterpret_cast<const float*>(weights) + problem_.TapOffset(tap);
+      float* to = reinterpret_cast<float*>(packed) + tap * tap_floats_;
+      for (int64_t c = 0; c < tap_floats_; ++c) {
+        to[c] = c < problem_.groups ? from[c * problem_.group_stride] : 0;
+      }
+    });
+  }
+
+ private:
+  void RunRegion(const RunArguments& arguments, const WindowBlock& block,
+                 const WindowRegion& region, int64_t input_offset) const override {
+    kernels_.depthwise(region, arguments.inputs[0].at<const float>(0) + input_offset,
+                       reinterpret_cast<const float*>(arguments.packed_weights), problem_.groups,
+                       OutputPlaneOf(arguments, output().shape, block.plane));
+  }
+
+  ConvProblem problem_;
+  int64_t tap_floats_;
+  const WindowKernels& kernels_;
+};
+
+}  // namespace
+
+OperatorPtr PlanDepthwise(const Machine& machine, const ConvProblem& problem) {
+  return std::make_shared<DepthwiseConv>(KernelsFor<WindowKernels>(machine.isa), problem);
+}
+
+}  // namespace cuboid

@@ -1,0 +1,17 @@
+// Convolution by its definition, in register tiles of voxels by output channels. It takes every
+// problem, reads the input in place, and spends nothing on taps that fall on padding.
+#pragma once
+
+#include <memory>
+
+#include "kernels/ops/conv/problem.h"
+#include "kernels/ops/window/window_operator.h"
+
+namespace cuboid {
+
+// Costs are in the time of one vector multiply-add, for one batch entry.
+double DirectCost(const Machine& machine, const ConvProblem& problem);
+std::shared_ptr<const WindowOperator> PlanDirect(const Machine& machine,
+                                                 const ConvProblem& problem);
+
+}  // namespace cuboid

@@ -1,0 +1,17 @@
+// Describes one plane of an operator's FP32 result to the kernels that store it.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/ops/operator.h"
+#include "kernels/simd/pointwise.h"
+
+namespace cuboid {
+
+OutputPlane OutputPlaneOf(const RunArguments& arguments, const Shape& output, int64_t plane);
+
+inline Voxels<const float> VoxelsOf(const Planes& planes, int64_t plane, int64_t first_voxel = 0) {
+  return {planes.at<const float>(plane) + first_voxel * planes.voxel_stride, planes.voxel_stride};
+}
+
+}  // namespace cuboid

@@ -1,0 +1,30 @@
+// Shares the voxels of some planes among a team, for operators that treat each voxel alone.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/base/parallel.h"
+#include "kernels/ops/planes.h"
+
+namespace cuboid {
+
+// Calls body(plane, voxels) for pieces that make up `planes` of a tensor of the given shape.
+template <typename Body>
+void ForEachVoxelRun(const Team& team, const Shape& shape, Range planes, const Body& body) {
+  constexpr int64_t kTaskElements = int64_t{1} << 15;
+  const int64_t voxels = VoxelsPerPlane(shape);
+  const int64_t total = planes.size() * voxels;
+  const int64_t per_task = CeilDiv(kTaskElements, ChannelCount(shape));
+  ParallelFor(team, CeilDiv(total, per_task), [&](int64_t task, int) {
+    const int64_t end = std::min(total, (task + 1) * per_task);
+    for (int64_t at = task * per_task; at < end;) {
+      const int64_t first = at % voxels;
+      const int64_t count = std::min(voxels - first, end - at);
+      body(planes.begin + at / voxels, Range{first, first + count});
+      at += count;
+    }
+  });
+}
+
+}  // namespace cuboid

@@ -1,0 +1,56 @@
+// The part that direct convolution, depthwise convolution and pooling share: it cuts output planes
+// into blocks for the team, and blocks into the padding-free regions that the kernels take.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/ops/operator.h"
+#include "kernels/ops/window/axis_taps.h"
+#include "kernels/ops/window/geometry.h"
+#include "kernels/simd/window.h"
+
+namespace cuboid {
+
+struct WindowBlock {
+  int64_t plane = 0;
+  Range rows;
+  Range columns;
+  // An operator may split its output channels into parts, which are then separate tasks.
+  int64_t part = 0;
+};
+
+class WindowOperator : public Operator {
+ public:
+  // `voxel_cost` is roughly the cycles that one part of one output voxel takes.
+  WindowOperator(const WindowGeometry& geometry, TensorSpec output, int64_t parts,
+                 double voxel_cost);
+
+  void Run(const RunArguments& arguments) const override;
+  int64_t ScratchBytes(int threads) const override;
+  int64_t SlabEnd(int64_t begin, int64_t wanted) const override;
+  std::optional<Range> InputPlanes(int input, Range planes) const override;
+  bool TakesVoxelStrides() const override { return true; }
+
+  // `scratch` is ScratchBytes(1) bytes for this thread alone.
+  void RunBlock(const RunArguments& arguments, const WindowBlock& block, std::byte* scratch) const;
+  int64_t parts() const { return parts_; }
+
+ protected:
+  // The region's offsets count from `input_offset` elements into the input's ring.
+  virtual void RunRegion(const RunArguments& arguments, const WindowBlock& block,
+                         const WindowRegion& region, int64_t input_offset) const = 0;
+
+  const WindowGeometry& geometry() const { return geometry_; }
+  bool EveryWindowMeetsTheInput() const;
+
+ private:
+  WindowGeometry geometry_;
+  std::array<std::vector<TapSegment>, 3> segments_;
+  int64_t parts_;
+  double voxel_cost_;
+};
+
+}  // namespace cuboid

@@ -1,0 +1,105 @@
+// The activations on vectors. Their errors are a few units in the last place of the result, except
+// that erf and Gelu are within 2e-7 absolutely.
+#pragma once
+
+#include "kernels/simd/activation.h"
+#include "kernels/simd/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+
+// Comparisons, unlike Min and Max, pass NaN on with every instruction set.
+HWY_INLINE Vector AtLeast(Vector x, float low) {
+  return hn::IfThenElse(hn::Lt(x, Splat(low)), Splat(low), x);
+}
+HWY_INLINE Vector AtMost(Vector x, float high) {
+  return hn::IfThenElse(hn::Gt(x, Splat(high)), Splat(high), x);
+}
+
+// Highest power first.
+template <typename... Coefficients>
+HWY_INLINE Vector Polynomial(Vector x, float leading, Coefficients... rest) {
+  Vector sum = Splat(leading);
+  ((sum = hn::MulAdd(sum, x, Splat(rest))), ...);
+  return sum;
+}
+
+// exp(x) = power * (1 + fraction), for |x| < 87.
+struct SplitExp {
+  Vector power;
+  Vector fraction;
+};
+
+HWY_INLINE SplitExp SplitExponential(Vector x) {
+  // Adding this leaves round(x / ln 2), with the exponent's bias, in the lowest bits.
+  constexpr float kShifter = 12582912.0F + 127.0F;
+  const Vector shifted = hn::MulAdd(x, Splat(1.44269504F), Splat(kShifter));
+  const Vector n = shifted - Splat(kShifter);
+  const Vector r = hn::MulAdd(n, Splat(2.12194440e-4F), hn::NegMulAdd(n, Splat(0.693359375F), x));
+  const Vector series = Polynomial(r, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
+  const hn::RebindToUnsigned<Floats> bits;
+  return {hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(bits, shifted))),
+          hn::MulAdd(series * r, r, r)};
+}
+
+// For x < 87.
+HWY_INLINE Vector ExpMinusOne(Vector x) {
+  const SplitExp e = SplitExponential(AtLeast(x, -30));
+  return hn::MulAdd(e.power, e.fraction, e.power - Splat(1));
+}
+
+HWY_INLINE Vector Exponential(Vector x) {
+  // Squaring reaches the subnormals and infinity.
+  const SplitExp e = SplitExponential(AtMost(AtLeast(x, -120), 120) * Splat(0.5F));
+  const Vector root = hn::MulAdd(e.power, e.fraction, e.power);
+  return root * root;
+}
+
+HWY_INLINE Vector Logistic(Vector x) { return Splat(1) / (Splat(1) + Exponential(hn::Neg(x))); }
+
+HWY_INLINE Vector ErrorFunction(Vector x) {
+  const Vector square = x * x;
+  const Vector near_zero = x * Polynomial(square, -8.5483e-4F, 5.2239776e-3F, -2.6866171e-2F,
+                                          0.11283792F, -0.37612639F, 1.1283792F);
+  // Abramowitz and Stegun, 7.1.26.
+  const Vector t = Splat(1) / hn::MulAdd(hn::Abs(x), Splat(0.3275911F), Splat(1));
+  const Vector tail =
+      t * Polynomial(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F);
+  const Vector far = hn::NegMulAdd(tail, Exponential(hn::Neg(square)), Splat(1));
+  return hn::IfThenElse(hn::Lt(square, Splat(0.25F)), near_zero, hn::CopySign(far, x));
+}
+
+// `slope` is for the two leaky kinds.
+template <Activation::Kind kKind>
+HWY_INLINE Vector Activate(Vector x, Vector slope, float alpha, float beta) {
+  using Kind = Activation::Kind;
+  if constexpr (kKind == Kind::kRelu) {
+    return hn::IfThenZeroElse(hn::Lt(x, Zeros()), x);
+  } else if constexpr (kKind == Kind::kLeakyRelu || kKind == Kind::kPRelu) {
+    return hn::IfThenElse(hn::Lt(x, Zeros()), x * slope, x);
+  } else if constexpr (kKind == Kind::kClip) {
+    return AtMost(AtLeast(x, alpha), beta);
+  } else if constexpr (kKind == Kind::kElu) {
+    // Positive lanes are discarded, so they may overflow.
+    return hn::IfThenElse(hn::Lt(x, Zeros()), Splat(alpha) * ExpMinusOne(x), x);
+  } else if constexpr (kKind == Kind::kSigmoid) {
+    return Logistic(x);
+  } else if constexpr (kKind == Kind::kTanh) {
+    const Vector e = ExpMinusOne(AtMost(x + x, 30));
+    return e / (e + Splat(2));
+  } else if constexpr (kKind == Kind::kGelu) {
+    const Vector half = x * Splat(0.5F);
+    return hn::MulAdd(half, ErrorFunction(x * Splat(0.70710678F)), half);
+  } else if constexpr (kKind == Kind::kGeluTanh) {
+    return x * Logistic(x * Polynomial(x * x, 0.07135481627F, 1.5957691216F));
+  } else if constexpr (kKind == Kind::kErf) {
+    return ErrorFunction(x);
+  } else if constexpr (kKind == Kind::kExp) {
+    return Exponential(x);
+  } else {
+    return x;
+  }
+}
+
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

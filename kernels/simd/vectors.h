@@ -1,0 +1,72 @@
+// The float vector of the instruction set being compiled, and what Highway 1.0 lacks for it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "kernels/simd/target.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+constexpr Floats kFloats;
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
+constexpr int kRegisters = kCompiledIsa == Isa::kAvx512 || kCompiledIsa == Isa::kNeon ? 32 : 16;
+constexpr int kLineFloats = 16;
+
+#define CUBOID_UNROLL _Pragma("GCC unroll 32")
+
+HWY_INLINE Vector Splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vector Zeros() { return hn::Zero(kFloats); }
+HWY_INLINE Vector LoadVector(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE void StoreVector(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+
+// These two touch no memory beyond `count` floats. The other lanes load as zero.
+HWY_INLINE Vector LoadFirst(const float* from, int64_t count) {
+#if HWY_TARGET == HWY_AVX3
+  return Vector{_mm512_maskz_loadu_ps(static_cast<__mmask16>((1U << count) - 1), from)};
+#elif HWY_TARGET == HWY_AVX2
+  return Vector{_mm256_maskload_ps(from, _mm256_castps_si256(hn::FirstN(kFloats, count).raw))};
+#else
+  float lanes[kLanes] = {};
+  for (int i = 0; i < kLanes && i < count; ++i) lanes[i] = from[i];
+  return LoadVector(lanes);
+#endif
+}
+
+HWY_INLINE void StoreFirst(Vector value, float* to, int64_t count) {
+#if HWY_TARGET == HWY_AVX3
+  _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1U << count) - 1), value.raw);
+#elif HWY_TARGET == HWY_AVX2
+  _mm256_maskstore_ps(to, _mm256_castps_si256(hn::FirstN(kFloats, count).raw), value.raw);
+#else
+  float lanes[kLanes];
+  StoreVector(value, lanes);
+  for (int i = 0; i < kLanes && i < count; ++i) to[i] = lanes[i];
+#endif
+}
+
+template <bool kPartial>
+HWY_INLINE Vector LoadLanes(const float* from, int64_t count) {
+  return kPartial ? LoadFirst(from, count) : LoadVector(from);
+}
+
+// The address may lie outside any buffer, so it is computed as an integer.
+template <int kLocality = 3>
+HWY_INLINE void Prefetch(const float* base, int64_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(float);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+}
+
+// The larger of the two, or NaN if either is.
+HWY_INLINE Vector MaxOrNan(Vector a, Vector b) {
+  return hn::IfThenElse(hn::Or(hn::Gt(b, a), hn::IsNaN(b)), b, a);
+}
+
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

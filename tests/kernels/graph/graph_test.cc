@@ -1,0 +1,326 @@
+// Fusion, streaming and memory planning, against the same network run by plain loops.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/base/status.h"
+#include "kernels/graph/fusion.h"
+#include "kernels/graph/layers.h"
+#include "tests/kernels/ops/window_cases.h"
+
+namespace cuboid::testing {
+namespace {
+
+using Kind = Activation::Kind;
+using reference::Array5;
+
+constexpr DataType kFp32 = DataType::kFp32;
+
+double Activate(Kind kind, double x, double slope) {
+  switch (kind) {
+    case Kind::kNone:
+      return x;
+    case Kind::kRelu:
+      return x < 0 ? 0 : x;
+    case Kind::kLeakyRelu:
+    case Kind::kPRelu:
+      return x < 0 ? slope * x : x;
+    case Kind::kClip:
+      return std::clamp(x, slope, 2.0);
+    case Kind::kElu:
+      return x < 0 ? slope * std::expm1(x) : x;
+    case Kind::kSigmoid:
+      return 1 / (1 + std::exp(-x));
+    case Kind::kTanh:
+      return std::tanh(x);
+    case Kind::kGelu:
+      return x / 2 * (1 + std::erf(x / std::sqrt(2.0)));
+    case Kind::kGeluTanh:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case Kind::kErf:
+      return std::erf(x);
+    case Kind::kExp:
+      return std::exp(x);
+  }
+  return x;
+}
+
+// Builds a graph and evaluates it with the reference loops, side by side.
+class Network {
+ public:
+  struct Value {
+    ValueId id;
+    Array5 array;
+  };
+
+  Network(Isa isa, unsigned seed) : graph_(Machine::Host(isa)), random_(seed) {}
+
+  Graph& graph() { return graph_; }
+  Random& random() { return random_; }
+
+  Value Constant(const Shape& shape, float scale = 1) {
+    auto tensor = std::make_shared<Tensor>(RandomTensor(random_, {kFp32, shape}));
+    for (float& value : tensor->values<float>()) value *= scale;
+    return {graph_.AddConstant(tensor), ToArray(*tensor)};
+  }
+
+  Value Conv(const Value& x, int64_t outputs, int64_t dilation, int64_t stride = 1) {
+    const int64_t inputs = x.array.shape[4];
+    const Value filter = Constant({3, 3, 3, inputs, outputs}, 0.2F / std::sqrt(inputs));
+    const Axes3 amount = {dilation, dilation, dilation};
+    const WindowOptions window = {{stride, stride, stride}, amount, {{}, amount, amount}};
+    return {AddConv(graph_, x.id, filter.id, std::nullopt, {window}),
+            reference::Conv(x.array, filter.array, ToReference(window), 1)};
+  }
+
+  Value Affine(Value x) {
+    const size_t channels = x.array.shape[4];
+    const Value scale = Constant({1, x.array.shape[4]});
+    const Value shift = Constant({1, x.array.shape[4]});
+    for (size_t i = 0; double& value : x.array.values) {
+      value = value * scale.array.values[i % channels] + shift.array.values[i % channels];
+      ++i;
+    }
+    return {graph_.AddPointwise(x.id, {scale.id, shift.id}), x.array};
+  }
+
+  Value PRelu(Value x) {
+    const Value slope = Constant({1, x.array.shape[4]});
+    for (size_t i = 0; double& value : x.array.values) {
+      value = Activate(Kind::kPRelu, value, slope.array.values[i++ % x.array.shape[4]]);
+    }
+    return {graph_.AddPointwise(x.id, {.activation = {Kind::kPRelu}, .slope = slope.id}), x.array};
+  }
+
+  Value Sum(Value a, const Value& b) {
+    for (size_t i = 0; double& value : a.array.values) value += b.array.values[i++];
+    return {graph_.AddPointwise(a.id, {.residual = b.id}), a.array};
+  }
+
+  Value Concat(const Value& a, const Value& b) {
+    Array5 joined = {a.array.shape};
+    joined.shape[4] += b.array.shape[4];
+    for (int64_t voxel = 0; voxel < ElementCount(joined.shape) / joined.shape[4]; ++voxel) {
+      for (const Array5* part : {&a.array, &b.array}) {
+        const auto first = part->values.begin() + voxel * part->shape[4];
+        joined.values.insert(joined.values.end(), first, first + part->shape[4]);
+      }
+    }
+    return {graph_.AddConcat({a.id, b.id}), joined};
+  }
+
+  Value Normalise(Value x, int64_t groups) {
+    std::vector<double>& values = x.array.values;
+    const int64_t channels = x.array.shape[4];
+    const int64_t per_entry = std::ssize(values) / x.array.shape[0];
+    std::vector<std::array<double, 3>> moments(x.array.shape[0] * groups);
+    const auto of = [&](int64_t i) -> auto& {
+      return moments[i / per_entry * groups + i % channels / (channels / groups)];
+    };
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      of(i) = {of(i)[0] + 1, of(i)[1] + values[i], of(i)[2] + values[i] * values[i]};
+    }
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const double mean = of(i)[1] / of(i)[0];
+      values[i] = (values[i] - mean) / std::sqrt(of(i)[2] / of(i)[0] - mean * mean + 1e-3);
+    }
+    return {AddGroupNorm(graph_, x.id, groups, 1e-3F), x.array};
+  }
+
+ private:
+  Graph graph_;
+  Random random_;
+};
+
+// Channels-first at the ports, channels-last inside.
+const AxisOrder kChannelsFirst = {0, 2, 3, 4, 1};
+
+std::vector<double> ToChannelsFirst(const Array5& array) {
+  const int64_t channels = array.shape[4];
+  const int64_t voxels = array.shape[1] * array.shape[2] * array.shape[3];
+  std::vector<double> values(array.values.size());
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const int64_t voxel = i / channels;
+    values[(voxel / voxels * channels + i % channels) * voxels + voxel % voxels] = array.values[i];
+  }
+  return values;
+}
+
+Network::Value RandomLayer(Network& net, const std::vector<Network::Value>& values, bool global) {
+  Random& random = net.random();
+  const Network::Value& x = values.back();
+  const Network::Value& earlier = values[Between(random, 0, std::ssize(values) - 1)];
+  const int64_t channels = x.array.shape[4];
+  switch (Between(random, 0, 6)) {
+    case 0:
+      return net.Affine(x);
+    case 1:
+      return net.PRelu(x);
+    case 2:
+      return channels < 10 ? net.Concat(earlier, x) : net.Conv(x, 4, 1);
+    case 3:
+      return global ? net.Normalise(x, channels % 2 == 0 ? 2 : channels) : net.Affine(x);
+    case 4:
+      return net.Sum(earlier, net.Conv(x, earlier.array.shape[4], 1));
+    case 5:
+      return net.Sum(net.PRelu(net.Conv(x, earlier.array.shape[4], 1)), earlier);
+    default:
+      return net.Conv(x, Between(random, 2, 9), Between(random, 1, 3));
+  }
+}
+
+TEST(Graph, RandomNetworksMatchTheReferenceInEveryTransfer) {
+  const std::vector<Isa> isas = SupportedIsas();
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    Network net(isas[seed % isas.size()], seed);
+    const Shape shape = {1 + seed % 2, 22 - 8 * (seed % 2), 19, 45, 3};
+    const Array5 array = ToArray(RandomTensor(net.random(), {kFp32, shape}));
+    const TensorSpec outside = {kFp32, Permute(shape, InverseOrder(kChannelsFirst))};
+    const Tensor input = FromDoubles(outside, ToChannelsFirst(array));
+    std::vector<Network::Value> values = {
+        {net.graph().AddInput("input", outside, kChannelsFirst, shape), array}};
+    while (values.size() < 8) values.push_back(RandomLayer(net, values, seed % 3 == 0));
+    const Network::Value strided = net.Conv(values[4], 2, 1, 4);
+    const Array5& last = values.back().array;
+    net.graph().AddOutput("last", values.back().id,
+                          Permute(last.shape, InverseOrder(kChannelsFirst)), kChannelsFirst);
+    net.graph().AddOutput("strided", strided.id);
+
+    for (const Transfer transfer : {Transfer::kWhole, Transfer::kAnyOrder, Transfer::kInOrder}) {
+      PlanOptions options = {transfer, 1};
+      for (int squeeze = 0; squeeze < 2; ++squeeze) {
+        const PlanPtr plan = Compile(net.graph(), options);
+        const std::vector<Tensor> outputs = RunPlan(*plan, options, {input.view()});
+        EXPECT_LE(RelativeError(outputs[0], ToChannelsFirst(last)), kFp32Tolerance) << seed;
+        EXPECT_LE(RelativeError(outputs[1], strided.array.values), kFp32Tolerance) << seed;
+        options.memory_budget = plan->info().memory_bytes * 3 / 4;
+      }
+    }
+  }
+}
+
+TEST(Graph, FusesAResidualBlockIntoItsConvolution) {
+  Network net(Isa::kPortable, 1);
+  const Shape shape = {1, 3, 3, 3, 4};
+  const Network::Value x = {net.graph().AddInput("x", {kFp32, shape}), net.Constant(shape).array};
+  const auto y = net.Sum(x, net.PRelu(net.Sum(x, net.Affine(net.Affine(net.Conv(x, 4, 1))))));
+  net.graph().AddOutput("y", y.id);
+  const Graph fused = FusePointwise(net.graph());
+  const Node& node = fused.nodes()[fused.outputs()[0].value];
+  EXPECT_EQ(node.kind, Node::Kind::kOperator);
+  EXPECT_EQ(node.inputs[0], fused.inputs()[0].value);
+  EXPECT_TRUE(node.epilogue.scale && node.epilogue.residual && node.epilogue.late_residual);
+}
+
+TEST(Graph, EvaluatesConstantsWithinItsLimit) {
+  Network net(SupportedIsas().back(), 2);
+  const Network::Value x = net.Constant({2, 3, 4, 5, 6});
+  const Network::Value y = net.Normalise(net.Concat(x, net.Affine(net.Conv(x, 4, 1))), 5);
+  ASSERT_NE(net.graph().constant(y.id), nullptr);
+  EXPECT_LE(RelativeError(*net.graph().constant(y.id), y.array.values), kFp32Tolerance);
+
+  Graph small(Machine::Host(), {}, 1000);
+  EXPECT_THROW(small.AddPointwise(small.AddConstant(net.graph().constant(y.id)), {}), Error);
+}
+
+PlanPtr PlanChain(int64_t depth, bool normalise, const PlanOptions& options) {
+  Graph graph(Machine::Host());
+  ValueId x = graph.AddInput("x", {kFp32, {1, depth, 96, 96, 16}});
+  const ValueId filter = graph.AddInput("filter", {kFp32, {3, 3, 3, 16, 16}});
+  for (const int64_t d : {1, 8, 2}) {
+    x = AddConv(graph, x, filter, {},
+                {{.dilations = {d, d, d}, .padding = {Padding::Kind::kSame}}});
+  }
+  graph.AddOutput("y", normalise ? AddGroupNorm(graph, x, 16, 1e-5F) : x);
+  return Compile(graph, options);
+}
+
+TEST(Graph, MemoryFollowsTheCrossSectionUnlessAStepNeedsEverything) {
+  const PlanInfo shallow = PlanChain(1000, false, {Transfer::kInOrder})->info();
+  EXPECT_EQ(PlanChain(10000, false, {Transfer::kInOrder})->info().memory_bytes,
+            shallow.memory_bytes);
+  EXPECT_EQ(shallow.upload_order, (std::vector{1, 0}));
+
+  const int64_t budget = shallow.memory_bytes * 3 / 4;
+  const PlanInfo squeezed = PlanChain(1000, false, {Transfer::kAnyOrder, 1, budget})->info();
+  EXPECT_LE(squeezed.memory_bytes, budget);
+  EXPECT_TRUE(squeezed.order_required);
+
+  const PlanInfo global = PlanChain(1000, true, {Transfer::kInOrder, 1, budget})->info();
+  EXPECT_GT(global.memory_bytes, budget);
+  EXPECT_NE(global.why_not_streamed.find("[1,1000,96,96,16]"), std::string::npos);
+}
+
+TEST(Graph, RefusesAChunkThatTheRingHasNoRoomFor) {
+  const PlanPtr plan = PlanChain(1000, false, {Transfer::kInOrder});
+  BufferPool buffers(0);
+  WeightCache weights(0);
+  const auto execution = plan->Start({&buffers, &weights});
+  ASSERT_EQ(execution->Step({}), Execution::State::kNeedsInput);
+  const std::vector<std::byte> voxel(64);
+  execution->Feed({}, 0, {{0, 0, 0, 0, 0}, {1, 1, 1, 1, 16}}, voxel.data());
+  EXPECT_THROW(execution->Feed({}, 0, {{0, 500, 0, 0, 0}, {1, 1, 1, 1, 16}}, voxel.data()), Error);
+}
+
+TEST(WeightCache, NeverServesAnotherFiltersWeights) {
+  Random random(3);
+  Tensor filter = RandomTensor(random, {kFp32, {1, 1, 1, 4, 4}});
+  const OperatorPtr conv = PlanConv(Machine::Host(), {kFp32, {1, 2, 2, 2, 4}}, filter.spec(), {});
+  WeightCache cache(1 << 12);
+  const auto pack = [&] { return cache.Get({}, *conv, std::as_bytes(filter.values<float>())); };
+  const WeightCache::Packed first = pack();
+  EXPECT_EQ(pack(), first);
+  for (int i = 0; i < 64; ++i) {
+    filter.values<float>()[i % 16] += 1;
+    EXPECT_NE(std::memcmp(pack()->data(), first->data(), first->size()), 0);
+    EXPECT_LE(cache.bytes(), 1 << 12);
+  }
+}
+
+TEST(Pointwise, ActivationsMatchTheLibraryAndPassNanOn) {
+  std::vector<double> points = {std::nan(""), 1e-6, -1e-6, 80, -80, 1e4, -1e4};
+  for (int i = -800; i < 800; ++i) points.push_back(i / 64.0);
+  const Tensor input = FromDoubles({kFp32, {std::ssize(points)}}, points);
+  for (const Isa isa : SupportedIsas()) {
+    for (int number = 0; number <= static_cast<int>(Kind::kExp); ++number) {
+      const auto kind = static_cast<Kind>(number);
+      if (kind == Kind::kPRelu) continue;
+      const std::vector<double> actual =
+          ToDoubles(RunGraph(isa, {}, {&input}, [&](Graph& graph, auto in) {
+            return graph.AddPointwise(in[0], {.activation = {kind, 0.25F, 2}});
+          }));
+      EXPECT_TRUE(std::isnan(actual[0])) << Name(isa) << number;
+      for (size_t i = 1; i < points.size(); ++i) {
+        const double expected = static_cast<float>(Activate(kind, points[i], 0.25));
+        ASSERT_TRUE(actual[i] == expected ||
+                    std::abs(actual[i] - expected) <= 2e-6 * std::abs(expected) + 3e-7)
+            << Name(isa) << " kind " << number << " at " << points[i] << ": " << actual[i];
+      }
+    }
+  }
+}
+
+TEST(ChannelArgMax, TakesTheFirstLargestOrTheFirstNan) {
+  for (const int64_t channels : {1, 3, 18, 300}) {
+    Random random(channels);
+    std::vector<double> scores(50 * channels);
+    for (double& score : scores) score = static_cast<double>(Between(random, -40, -30));
+    scores[2 * channels - 1] = std::nan("");
+    std::vector<double> expected;
+    for (auto voxel = scores.begin(); voxel != scores.end(); voxel += channels) {
+      expected.push_back(static_cast<double>(std::max_element(voxel, voxel + channels) - voxel));
+    }
+    expected[1] = static_cast<double>(channels - 1);
+    const Tensor input = FromDoubles({kFp32, {1, 2, 5, 5, channels}}, scores);
+    for (const Isa isa : SupportedIsas()) {
+      const Tensor labels = RunGraph(
+          isa, {}, {&input}, [](Graph& graph, auto in) { return AddChannelArgMax(graph, in[0]); });
+      EXPECT_EQ(labels.spec().type, channels > 256 ? DataType::kUint16 : DataType::kUint8);
+      EXPECT_EQ(ToDoubles(labels), expected) << Name(isa);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuboid::testing

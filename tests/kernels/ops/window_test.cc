@@ -1,0 +1,212 @@
+// Convolution and pooling against the reference loops, on seeded random problems.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <limits>
+
+#include "kernels/base/status.h"
+#include "kernels/graph/layers.h"
+#include "tests/kernels/ops/window_cases.h"
+
+namespace cuboid::testing {
+namespace {
+
+struct ConvCase {
+  Tensor input;
+  Tensor filter;
+  Tensor bias;
+  ConvOptions options;
+  bool relu;
+
+  Tensor Run(Isa isa, const PlanOptions& plan = {}) const {
+    return RunGraph(isa, plan, {&input, &filter, &bias}, [&](Graph& graph, const auto& in) {
+      return AddConv(graph, in[0], in[1], in[2], options, relu);
+    });
+  }
+
+  std::vector<double> Expected() const {
+    const reference::Window window = ToReference(options.window);
+    std::vector<double> values =
+        (options.window.transposed
+             ? reference::ConvTranspose(ToArray(input), ToArray(filter), window, options.groups,
+                                        options.window.output_padding)
+             : reference::Conv(ToArray(input), ToArray(filter), window, options.groups))
+            .values;
+    const std::vector<double> shift = ToDoubles(bias);
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] += shift[i % shift.size()];
+      if (relu && values[i] < 0) values[i] = 0;
+    }
+    return values;
+  }
+};
+
+ConvCase MakeCase(Random& random, DataType type, const Shape& input, const Shape& filter,
+                  const ConvOptions& options) {
+  return {RandomTensor(random, {type, input}), RandomTensor(random, {type, filter}),
+          RandomTensor(random, {type, {filter[4]}}), options, Between(random, 0, 1) == 1};
+}
+
+ConvCase RandomCase(Random& random, DataType type, bool transposed) {
+  const Axes3 taps = RandomAxes(random, 1, 4);
+  ConvOptions options;
+  WindowOptions& window = options.window;
+  window.transposed = transposed;
+  if (Between(random, 0, 2) > 0) window.strides = RandomAxes(random, 1, 3);
+  if (Between(random, 0, 1) > 0) window.dilations = RandomAxes(random, 1, 3);
+  Shape input = {Between(random, 1, 2), 0, 0, 0, 0};
+  for (size_t i = 0; i < 3; ++i) {
+    const int64_t span = (taps[i] - 1) * window.dilations[i] + 1;
+    const int64_t most_padding = transposed ? (span - 1) / 2 : span;
+    window.padding.before[i] = Between(random, transposed ? -1 : 0, most_padding);
+    window.padding.after[i] = Between(random, 0, most_padding);
+    const int64_t least = span - window.padding.before[i] - window.padding.after[i];
+    input[i + 1] = (transposed ? 1 : std::max<int64_t>(least, 1)) + Between(random, 0, i + 2);
+    if (transposed) window.output_padding[i] = Between(random, 0, window.strides[i] - 1);
+  }
+  int64_t inputs = Between(random, 1, 9);
+  int64_t outputs = Between(random, 1, Between(random, 0, 1) > 0 ? 6 : 90);
+  if (Between(random, 0, 3) == 0) {
+    options.groups = Between(random, 2, 70);
+    inputs = outputs = 1;
+  } else if (Between(random, 0, 2) == 0) {
+    options.groups = Between(random, 2, 3);
+  }
+  input[4] = inputs * options.groups;
+  return MakeCase(random, type, input,
+                  {taps[0], taps[1], taps[2], inputs, outputs * options.groups}, options);
+}
+
+void ExpectRightOnEveryIsa(const ConvCase& problem, double tolerance) {
+  const std::vector<double> expected = problem.Expected();
+  for (const Isa isa : SupportedIsas()) {
+    EXPECT_LE(RelativeError(problem.Run(isa), expected), tolerance)
+        << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
+  }
+}
+
+TEST(Conv, MatchesTheReference) {
+  Random random(1);
+  for (int i = 0; i < 120; ++i) {
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp32, i % 3 == 0), kFp32Tolerance);
+  }
+}
+
+TEST(Conv, TakesTheOtherFloatTypes) {
+  Random random(2);
+  for (int i = 0; i < 10; ++i) {
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp64, i % 2 == 0), 1e-13);
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp16, i % 2 == 0), 5e-4);
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kBf16, i % 2 == 0), 4e-3);
+  }
+}
+
+// Shapes for which the planner picks each of its algorithms.
+std::vector<ConvCase> PlannedCases(Random& random) {
+  const ConvOptions same = {{.padding = {.before = {1, 1, 1}, .after = {1, 1, 1}}}};
+  ConvOptions dilated = same;
+  dilated.window.dilations = {2, 3, 2};
+  ConvOptions strided = same;
+  strided.window.strides = {2, 2, 2};
+  ConvOptions up = strided;
+  up.window.transposed = true;
+  up.window.output_padding = {1, 1, 1};
+  std::vector<ConvCase> cases;
+  const auto add = [&](const Shape& input, const Shape& filter, const ConvOptions& options) {
+    cases.push_back(MakeCase(random, DataType::kFp32, input, filter, options));
+  };
+  add({2, 9, 12, 15, 16}, {3, 3, 3, 16, 32}, same);
+  add({1, 13, 17, 18, 13}, {3, 3, 3, 13, 21}, dilated);
+  add({1, 7, 10, 70, 3}, {3, 3, 3, 3, 2}, dilated);
+  add({1, 9, 17, 18, 20}, {3, 3, 3, 20, 33}, strided);
+  add({1, 5, 6, 19, 12}, {3, 3, 3, 12, 2}, up);
+  return cases;
+}
+
+TEST(Conv, GivesEqualBitsForAnyTeamAndTransfer) {
+  Random random(3);
+  for (const ConvCase& problem : PlannedCases(random)) {
+    const Isa isa = SupportedIsas().back();
+    const Tensor alone = problem.Run(isa);
+    EXPECT_TRUE(SameBits(alone, problem.Run(isa, {Transfer::kWhole, 2})));
+    EXPECT_TRUE(SameBits(alone, problem.Run(isa, {Transfer::kInOrder, 5})));
+    EXPECT_TRUE(SameBits(alone, problem.Run(isa, {Transfer::kAnyOrder, 2})));
+  }
+}
+
+TEST(Conv, NanAndInfinityReachOnlyTheirWindows) {
+  Random random(4);
+  for (ConvCase& problem : PlannedCases(random)) {
+    const std::span<float> values = problem.input.values<float>();
+    for (const float poison : {std::nanf(""), std::numeric_limits<float>::infinity()}) {
+      values[Between(random, 0, std::ssize(values) - 1)] = poison;
+    }
+    values.front() = values.back() = std::nanf("");
+    ExpectRightOnEveryIsa(problem, kFp32Tolerance);
+  }
+}
+
+TEST(Conv, SamePaddingPutsTheOddElementLast) {
+  const Tensor input = FromDoubles({DataType::kFp32, {1, 1, 1, 4, 1}}, std::vector{1., 2., 3., 4.});
+  const Tensor filter = FromDoubles({DataType::kFp32, {1, 1, 3, 1, 1}}, std::vector{1., 10., 100.});
+  ConvOptions options = {{.strides = {1, 1, 2}, .padding = {Padding::Kind::kSame}}};
+  const auto run = [&] {
+    return ToDoubles(RunGraph(Isa::kPortable, {}, {&input, &filter}, [&](Graph& graph, auto in) {
+      return AddConv(graph, in[0], in[1], std::nullopt, options);
+    }));
+  };
+  EXPECT_EQ(run(), (std::vector{321., 43.}));
+  options.window.transposed = true;
+  EXPECT_EQ(run(), (std::vector{1., 10., 102., 20., 203., 30., 304., 40.}));
+}
+
+TEST(Conv, PlansHugeVolumesAndRefusesOverflow) {
+  const auto plan = [](int64_t size) {
+    return PlanConv(Machine::Host(), {DataType::kFp32, {1, size, size, size, 16}},
+                    {DataType::kFp32, {3, 3, 3, 16, 16}}, {});
+  };
+  EXPECT_EQ(plan(1 << 14)->output().shape[1], (1 << 14) - 2);
+  EXPECT_THROW(plan(1 << 22), Error);
+  EXPECT_THROW(plan(2), Error);
+}
+
+TEST(Pool, MatchesTheReference) {
+  Random random(5);
+  for (int i = 0; i < 90; ++i) {
+    const auto pooling = static_cast<reference::Pooling>(i % 3);
+    PoolOptions options = {
+        .kind = i % 3 == 0 ? PoolOptions::Kind::kMax : PoolOptions::Kind::kAverage,
+        .size = RandomAxes(random, 1, 4),
+        .count_include_pad = i % 3 == 2};
+    options.window.strides = RandomAxes(random, 1, 3);
+    options.window.ceil_mode = Between(random, 0, 1) == 1;
+    Shape shape = {Between(random, 1, 2), 0, 0, 0, Between(random, 1, 70)};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      options.window.padding.before[axis] = Between(random, 0, options.size[axis] / 2);
+      options.window.padding.after[axis] = Between(random, 0, options.size[axis] / 2);
+      shape[axis + 1] = options.size[axis] + Between(random, 0, 5);
+    }
+    const bool fp64 = i % 4 == 0;
+    std::vector<double> values = ToDoubles(RandomTensor(random, {DataType::kFp32, shape}));
+    values[Between(random, 0, std::ssize(values) - 1)] = std::nan("");
+    const Tensor input = FromDoubles({fp64 ? DataType::kFp64 : DataType::kFp32, shape}, values);
+    const reference::Array5 expected =
+        reference::Pool(ToArray(input), options.size, ToReference(options.window), pooling,
+                        options.window.ceil_mode);
+    for (const Isa isa : SupportedIsas()) {
+      const auto run = [&](int threads) {
+        return RunGraph(isa, {.threads = threads}, {&input},
+                        [&](Graph& graph, auto in) { return AddPool(graph, in[0], options); });
+      };
+      const Tensor output = run(1);
+      EXPECT_EQ(output.spec().shape, expected.shape);
+      EXPECT_LE(RelativeError(output, expected.values), fp64 ? 1e-14 : 1e-6) << Name(isa) << i;
+      if (i < 3) {
+        EXPECT_TRUE(SameBits(output, run(2)) && SameBits(output, run(5)));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuboid::testing

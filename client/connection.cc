@@ -114,7 +114,9 @@ Connection::Connection(ClientOptions options) : options_(std::move(options)) {
   const std::string first = StrCat(addresses[0].host, ":", addresses[0].port);
 
   grpc::ChannelArguments arguments;
-  arguments.SetLoadBalancingPolicyName("round_robin");
+  // Watching health takes a draining server out of the rotation while its port is still open.
+  arguments.SetServiceConfigJSON(R"({"loadBalancingConfig": [{"round_robin": {}}],
+                                     "healthCheckConfig": {"serviceName": ""}})");
   arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY,
                       options_.tls_server_name.empty() ? first : options_.tls_server_name);
   arguments.SetMaxReceiveMessageSize(-1);

@@ -1,0 +1,14 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - service.yaml
+  - autoscaler.yaml
+  - disruption-budget.yaml
+labels:
+  - includeSelectors: true
+    pairs:
+      app.kubernetes.io/name: cuboid
+images:
+  - name: cuboid
+    newTag: 0.1.0

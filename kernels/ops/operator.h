@@ -118,6 +118,14 @@ class Operator {
   // The same operator with an algorithm that keeps fewer planes in memory, or null.
   virtual std::shared_ptr<const Operator> Leaner() const { return nullptr; }
 
+ protected:
+  // A SlabEnd of `wanted` planes, or of fewer if those would keep a worker from other jobs.
+  int64_t SlabEndWithinStep(int64_t begin, int64_t wanted, double plane_cycles) const {
+    constexpr double kStepCycles = 2e8;
+    const auto affordable = static_cast<int64_t>(kStepCycles / std::max(plane_cycles, 1.0));
+    return std::min(begin + std::clamp<int64_t>(affordable, 1, wanted), PlaneCount(output_.shape));
+  }
+
  private:
   TensorSpec output_;
 };

@@ -8,7 +8,6 @@ namespace cuboid {
 namespace {
 
 constexpr double kTaskCycles = 4e5;
-constexpr double kStepCycles = 2e8;
 // Enough rows for the columns at the borders to fill a register tile.
 constexpr int64_t kLeastBlockRows = 8;
 constexpr int64_t kLeastBlockColumns = 48;
@@ -31,10 +30,8 @@ int64_t WindowOperator::ScratchBytes(int threads) const {
 }
 
 int64_t WindowOperator::SlabEnd(int64_t begin, int64_t wanted) const {
-  const double plane_cost = voxel_cost_ * static_cast<double>(parts_) *
-                            static_cast<double>(VoxelsPerPlane(output().shape));
-  const auto affordable = static_cast<int64_t>(kStepCycles / std::max(plane_cost, 1.0));
-  return std::min(begin + std::clamp<int64_t>(affordable, 1, wanted), PlaneCount(output().shape));
+  const auto voxels = static_cast<double>(VoxelsPerPlane(output().shape));
+  return SlabEndWithinStep(begin, wanted, voxel_cost_ * static_cast<double>(parts_) * voxels);
 }
 
 std::optional<Range> WindowOperator::InputPlanes(int input, Range planes) const {

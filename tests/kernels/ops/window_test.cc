@@ -6,6 +6,9 @@
 
 #include "kernels/base/status.h"
 #include "kernels/graph/layers.h"
+#include "kernels/ops/conv/narrow.h"
+#include "kernels/ops/conv/winograd.h"
+#include "kernels/ops/conv/winograd_choice.h"
 #include "tests/kernels/ops/window_cases.h"
 
 namespace cuboid::testing {
@@ -98,6 +101,87 @@ TEST(Conv, TakesTheOtherFloatTypes) {
     ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp64, i % 2 == 0), 1e-13);
     ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp16, i % 2 == 0), 5e-4);
     ExpectRightOnEveryIsa(RandomCase(random, DataType::kBf16, i % 2 == 0), 4e-3);
+  }
+}
+
+// Runs one algorithm, whether or not the planner would pick it.
+void ExpectRightWith(const ConvCase& problem, const std::vector<double>& expected, Isa isa,
+                     int threads, const OperatorPtr& op) {
+  const Tensor output = RunGraph(
+      isa, {.threads = threads}, {&problem.input, &problem.filter, &problem.bias},
+      [&](Graph& graph, const auto& in) {
+        return graph.AddPointwise(
+            graph.Add(op, {in[0], in[1]}),
+            {.shift = graph.AddReshape(in[2], {1, problem.bias.spec().shape[0]}),
+             .activation = {problem.relu ? Activation::Kind::kRelu : Activation::Kind::kNone}});
+      });
+  EXPECT_LE(RelativeError(output, expected), kFp32Tolerance)
+      << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
+}
+
+TEST(Conv, EveryWinogradTileMatchesTheReference) {
+  Random random(6);
+  for (int i = 0; i < 40; ++i) {
+    ConvOptions options;
+    Shape input = {Between(random, 1, 2), 0, 0, 0, Between(random, 1, 20)};
+    Shape filter = {3, 3, 3, input[4], Between(random, 1, i % 4 == 0 ? 52 : 20)};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      const int64_t variant = Between(random, 0, 7);
+      if (variant < 2) filter[axis] = 1 + 4 * variant;
+      if (variant == 2) options.window.strides[axis] = Between(random, 2, 3);
+      if (variant == 1 || variant == 3) options.window.dilations[axis] = Between(random, 1, 3);
+      options.window.padding.before[axis] = Between(random, 0, 3);
+      options.window.padding.after[axis] = Between(random, 0, 2);
+      input[axis + 1] = (filter[axis] - 1) * options.window.dilations[axis] + Between(random, 1, 7);
+    }
+    ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);
+    if (i % 2 == 0)
+      problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
+    const std::vector<double> expected = problem.Expected();
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<TileShape> tiles = PossibleTiles(checked);
+    for (const Isa isa : SupportedIsas()) {
+      for (const int threads : {1, 2}) {
+        const TileShape& tile =
+            tiles.at(threads == 1 ? 0 : Between(random, 0, std::ssize(tiles) - 1));
+        ExpectRightWith(problem, expected, isa, threads,
+                        PlanWinograd(Machine::Host(isa), checked, tile));
+      }
+    }
+  }
+}
+
+TEST(Conv, WinogradAsATeamMatchesTheReference) {
+  Random random(7);
+  const ConvCase problem =
+      MakeCase(random, DataType::kFp32, {1, 8, 20, 22, 35}, {3, 3, 3, 35, 9}, {});
+  const ConvProblem checked = ConvProblem::Check(problem.input.spec(), problem.filter.spec(), {});
+  const std::vector<double> expected = problem.Expected();
+  for (const Isa isa : SupportedIsas()) {
+    // On a machine with so small a cache, every filter is huge.
+    const OperatorPtr op = PlanWinograd({.isa = isa, .l3_bytes = 1024}, checked,
+                                        {TileAxis::kF2x3, TileAxis::kF2x3, TileAxis::kF4x3});
+    ExpectRightWith(problem, expected, isa, 2, op);
+  }
+}
+
+TEST(Conv, NarrowMatchesTheReference) {
+  Random random(8);
+  for (int i = 0; i < 30; ++i) {
+    ConvOptions options = {{.dilations = RandomAxes(random, 1, 3),
+                            .padding = {{}, RandomAxes(random, 0, 5), RandomAxes(random, 0, 5)}}};
+    const Axes3 taps = RandomAxes(random, 1, 3);
+    const Shape input = {1, 7, Between(random, 7, 9), i == 0 ? 1100 : Between(random, 7, 90),
+                         1 + i % 10};
+    const ConvCase problem = MakeCase(random, DataType::kFp32, input,
+                                      {taps[0], taps[1], taps[2], input[4], 1 + i % 9}, options);
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1, PlanNarrow(Machine::Host(isa), checked));
+    }
   }
 }
 

@@ -1,0 +1,337 @@
+#include "kernels/ops/conv/winograd.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "kernels/base/text.h"
+#include "kernels/ops/conv/direct.h"
+#include "kernels/ops/conv/winograd_choice.h"
+#include "kernels/ops/conv/winograd_filter.h"
+#include "kernels/ops/conv/winograd_tiles.h"
+#include "kernels/ops/output_plane.h"
+
+namespace cuboid {
+namespace {
+
+int64_t Env(const char* name, int64_t usual) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : usual;
+}
+
+// The most tiles that a whole team takes through the stages together.
+constexpr int64_t kTeamBlockTiles = 96;
+
+class WinogradConv : public Operator {
+ public:
+  WinogradConv(const Machine& machine, const ConvProblem& problem, const TileShape& shape)
+      : Operator(problem.Output()),
+        machine_(machine),
+        problem_(problem),
+        shape_(shape),
+        kernels_(KernelsFor<WinogradKernels>(machine.isa)),
+        direct_(PlanDirect(machine, problem)),
+        depth_(problem.geometry.axes[0], shape[0]),
+        height_(problem.geometry.axes[1], shape[1]),
+        width_(problem.geometry.axes[2], shape[2]),
+        input_vectors_(CeilDiv(problem.inputs, kernels_.lanes)),
+        output_vectors_(CeilDiv(problem.outputs, kernels_.lanes)),
+        tile_floats_(kTileSlots * kernels_.lanes),
+        point_weights_(CheckedMul(problem.inputs, output_vectors_ * kernels_.lanes)),
+        filter_bytes_(RoundUp(CheckedMul(point_weights_, PointCount(shape) * 4), kCacheLine)),
+        layer_tiles_(height_.count() * width_.count()),
+        all_tiles_(layer_tiles_ * depth_.count() * problem.geometry.batch),
+        thread_block_(std::min(ThreadBlockTiles(), all_tiles_)),
+        plane_cycles_(WinogradCost(machine, problem, shape) /
+                      static_cast<double>(depth_.axis().output)) {
+    for (int d = 0; d < depth_.points(); ++d) {
+      for (int h = 0; h < height_.points(); ++h) {
+        for (int w = 0; w < width_.points(); ++w) {
+          point_offsets_.push_back(((d * kMaxAxisPoints + h) * kMaxAxisPoints + w) *
+                                   kernels_.lanes);
+        }
+      }
+    }
+  }
+
+  bool TakesVoxelStrides() const override { return true; }
+  bool TakesEpilogue() const override { return true; }
+
+  int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
+    const int64_t depth = depth_.axis().output;
+    const int64_t granule = depth_.outputs() == 1 ? 1 : depth_.group();
+    // Every slab reads the whole filter, so it should have the tiles to be worth that.
+    const int64_t worthwhile = CeilDiv(kTeamBlockTiles, layer_tiles_) * depth_.outputs();
+    const int64_t end = SlabEndWithinStep(begin, std::max(wanted, worthwhile), plane_cycles_);
+    const int64_t entry_end = RoundUp(begin + 1, depth);
+    return std::max(end - end % depth % granule, std::min(begin + granule, entry_end));
+  }
+
+  std::optional<Range> InputPlanes(int input, Range planes) const override {
+    return direct_->InputPlanes(input, planes);
+  }
+
+  OperatorPtr Leaner() const override {
+    const std::optional<WinogradChoice> choice =
+        ChooseTile(machine_, problem_, depth_.outputs() - 1);
+    if (!choice || choice->cost > DirectCost(machine_, problem_)) return direct_;
+    return PlanWinograd(machine_, problem_, choice->shape);
+  }
+
+  int64_t ScratchBytes(int threads) const override {
+    const int64_t team_tiles = std::min(kTeamBlockTiles, all_tiles_);
+    return direct_->ScratchBytes(threads) +
+           std::max(FilterIsHuge() ? 0 : threads * ThreadBlockBytes(),
+                    RoundUp((input_vectors_ + output_vectors_) * team_tiles * tile_floats_ * 4,
+                            kCacheLine));
+  }
+
+  // The untransformed filter follows, for the tiles that must be computed directly.
+  std::optional<Packing> packing() const override {
+    const Packing direct = direct_->packing().value_or(Packing{});
+    return Packing{1, filter_bytes_ + direct.bytes,
+                   StrCat("winograd ", static_cast<int>(shape_[0]), static_cast<int>(shape_[1]),
+                          static_cast<int>(shape_[2]), " ", direct.key)};
+  }
+
+  void Pack(const Team& team, const std::byte* weights, std::byte* packed) const override {
+    TransformFilter(team, problem_, shape_, kernels_.lanes, reinterpret_cast<const float*>(weights),
+                    reinterpret_cast<float*>(packed));
+    direct_->Pack(team, weights, packed + filter_bytes_);
+  }
+
+  void Run(const RunArguments& arguments) const override {
+    const Range tiles = {FirstTileOf(arguments.planes.begin), FirstTileOf(arguments.planes.end)};
+    std::byte* buffer = arguments.scratch + direct_->ScratchBytes(arguments.team.threads);
+    // Both ways do the same arithmetic, so the choice may depend on the team.
+    if (FilterIsHuge() || tiles.size() < arguments.team.threads * int64_t{kernels_.tile_rows} / 2) {
+      RunAsTeam(arguments, tiles, reinterpret_cast<float*>(buffer));
+    } else {
+      RunByThread(arguments, tiles, buffer);
+    }
+  }
+
+ private:
+  // Tiles in memory: `points` is slot 0 of the first one.
+  struct Block {
+    Range tiles;
+    float* points;
+    int64_t vector_stride;
+  };
+
+  // Tiles that follow one another along one lattice of the width.
+  struct Row {
+    int64_t entry;
+    Axes3 start;
+    int64_t tiles;
+    float* points;
+  };
+
+  bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / Env("HUGE", 2); }
+
+  int64_t ThreadBlockTiles() const {
+    if (Env("T", 0)) return Env("T", 0);
+    const int64_t tile_bytes =
+        std::max(input_vectors_, output_vectors_) * PointCount(shape_) * kernels_.lanes * 4;
+    const int64_t fitting = machine_.l2_bytes / 3 / tile_bytes / 12 * 12;
+    return std::clamp<int64_t>(fitting, filter_bytes_ > 4 * machine_.l2_bytes ? 24 : 12, 48);
+  }
+
+  int64_t ThreadBlockBytes() const {
+    return RoundUp(std::max(input_vectors_, output_vectors_) * thread_block_ * tile_floats_ * 4,
+                   kCacheLine);
+  }
+
+  // For a plane at which a slab starts or ends.
+  int64_t FirstTileOf(int64_t plane) const {
+    const int64_t depth = depth_.axis().output;
+    return (plane / depth * depth_.count() + plane % depth / depth_.outputs()) * layer_tiles_;
+  }
+
+  // Each thread takes blocks of its own through all three stages. Products overwrite the slot
+  // before their input, so the input starts one slot in.
+  void RunByThread(const RunArguments& arguments, Range tiles, std::byte* buffers) const {
+    const int64_t blocks = RoundUp(CeilDiv(tiles.size(), thread_block_), arguments.team.threads);
+    ParallelFor(arguments.team, blocks, [&](int64_t task, int thread) {
+      const Range part = EvenPart(tiles.size(), blocks, task);
+      const Block output = {{tiles.begin + part.begin, tiles.begin + part.end},
+                            reinterpret_cast<float*>(buffers + thread * ThreadBlockBytes()),
+                            part.size() * tile_floats_};
+      const Block input = {output.tiles, output.points + kernels_.lanes, output.vector_stride};
+      TransformInput(arguments, input, input.tiles, {0, problem_.inputs});
+      Multiply(arguments, input, output, {0, std::ssize(point_offsets_)});
+      TransformOutput(arguments, output, output.tiles, thread);
+    });
+  }
+
+  // The team shares each stage of one large block, so that the filter is read once between them,
+  // and a few tiles are enough work for many threads.
+  void RunAsTeam(const RunArguments& arguments, Range tiles, float* buffer) const {
+    const int64_t blocks = CeilDiv(tiles.size(), kTeamBlockTiles);
+    for (int64_t index = 0; index < blocks; ++index) {
+      const Range part = EvenPart(tiles.size(), blocks, index);
+      const Block input = {
+          {tiles.begin + part.begin, tiles.begin + part.end}, buffer, part.size() * tile_floats_};
+      const Block output = {input.tiles, buffer + input_vectors_ * input.vector_stride,
+                            input.vector_stride};
+      constexpr int64_t kTaskChannels = 32;
+      const int64_t pieces = CeilDiv(part.size(), kernels_.tile_rows);
+      ParallelFor(arguments.team, pieces * CeilDiv(problem_.inputs, kTaskChannels),
+                  [&](int64_t task, int) {
+                    const int64_t first = input.tiles.begin + task % pieces * kernels_.tile_rows;
+                    const int64_t channel = task / pieces * kTaskChannels;
+                    TransformInput(arguments, input,
+                                   {first, std::min(first + kernels_.tile_rows, input.tiles.end)},
+                                   {channel, std::min(channel + kTaskChannels, problem_.inputs)});
+                  });
+      ParallelFor(arguments.team, std::ssize(point_offsets_), [&](int64_t point, int) {
+        Multiply(arguments, input, output, {point, point + 1});
+      });
+      ParallelFor(arguments.team, part.size(), [&](int64_t task, int thread) {
+        const int64_t tile = output.tiles.begin + task;
+        TransformOutput(arguments, output, {tile, tile + 1}, thread);
+      });
+    }
+  }
+
+  template <typename Visit>
+  void ForEachRow(const Block& block, Range tiles, const Visit& visit) const {
+    while (!tiles.empty()) {
+      const int64_t layer = tiles.begin / layer_tiles_;
+      const int64_t in_layer = tiles.begin % layer_tiles_;
+      const AxisTiles::Position column = width_.ByLattice(in_layer % width_.count());
+      const Row row = {layer / depth_.count(),
+                       {depth_.StartByGroup(layer % depth_.count()),
+                        height_.ByLattice(in_layer / width_.count()).start, column.start},
+                       std::min(column.left_in_lattice, tiles.size()),
+                       block.points + (tiles.begin - block.tiles.begin) * tile_floats_};
+      visit(row);
+      tiles.begin += row.tiles;
+    }
+  }
+
+  void TransformInput(const RunArguments& arguments, const Block& block, Range tiles,
+                      Range channels) const {
+    const Planes& input = arguments.inputs[0];
+    const WindowAxis& width = width_.axis();
+    ForEachRow(block, tiles, [&](const Row& row) {
+      TileRun run = {.tiles = row.tiles,
+                     .rows = {},
+                     .voxel_stride = input.voxel_stride,
+                     .width = width.input,
+                     .first_column = width_.FirstInput(row.start[2]),
+                     .column_step = width.dilation,
+                     .advance = width_.outputs() * width.stride};
+      for (int d = 0; d < depth_.points(); ++d) {
+        const int64_t z = depth_.Input(row.start[0], d);
+        if (z < 0) continue;
+        const auto* plane = input.at<const float>(row.entry * depth_.axis().input + z);
+        for (int h = 0; h < height_.points(); ++h) {
+          const int64_t y = height_.Input(row.start[1], h);
+          if (y >= 0)
+            run.rows[d * kMaxAxisPoints + h] = plane + y * width.input * input.voxel_stride;
+        }
+      }
+      kernels_.transform_input(shape_, run, channels,
+                               row.points + channels.begin / kernels_.lanes * block.vector_stride,
+                               block.vector_stride);
+    });
+  }
+
+  void Multiply(const RunArguments& arguments, const Block& input, const Block& output,
+                Range points) const {
+    const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
+    for (int64_t point = points.begin; point < points.end; ++point) {
+      const int64_t offset = point_offsets_[point];
+      const int64_t next = point_offsets_[std::min<size_t>(point + 1, point_offsets_.size() - 1)];
+      kernels_.multiply({.input = input.points + offset,
+                         .output = output.points + offset,
+                         .vector_stride = input.vector_stride,
+                         .tiles = input.tiles.size(),
+                         .inputs = problem_.inputs,
+                         .output_vectors = output_vectors_,
+                         .weights = weights + point * point_weights_,
+                         .next_point = std::max<int64_t>(next - offset, kCacheLine / 4)});
+    }
+  }
+
+  void TransformOutput(const RunArguments& arguments, const Block& block, Range tiles,
+                       int thread) const {
+    ForEachRow(block, tiles, [&](const Row& row) {
+      std::array<OutputPlane, kMaxAxisOutputs> planes;
+      TileTarget target = {planes.data(), 0, {}};
+      for (int d = 0; d < depth_.outputs() && depth_.Output(row.start[0], d) >= 0; ++d) {
+        planes[target.plane_count++] = OutputPlaneOf(arguments, output().shape, PlaneOf(row, d));
+      }
+      for (int64_t tile = 0; tile < row.tiles; ++tile) {
+        auto voxel = target.voxels.begin();
+        for (int h = 0; h < height_.outputs(); ++h) {
+          const int64_t y = height_.Output(row.start[1], h);
+          for (int w = 0; w < width_.outputs(); ++w) {
+            const int64_t x = width_.Output(row.start[2] + tile * width_.group(), w);
+            *voxel++ = y < 0 || x < 0 ? -1 : y * width_.axis().output + x;
+          }
+        }
+        if (!kernels_.transform_output(shape_, row.points + tile * tile_floats_,
+                                       block.vector_stride, problem_.outputs, target)) {
+          ComputeDirectly(arguments, row, target, thread);
+        }
+      }
+    });
+    // A full fence also orders streaming stores.
+    if (arguments.output_is_cold) std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
+
+  int64_t PlaneOf(const Row& row, int d) const {
+    return row.entry * depth_.axis().output + depth_.Output(row.start[0], d);
+  }
+
+  // The transforms spread a NaN or an Inf over the whole tile; it belongs only in its own windows.
+  void ComputeDirectly(RunArguments arguments, const Row& row, const TileTarget& target,
+                       int thread) const {
+    arguments.packed_weights += filter_bytes_;
+    arguments.output_is_cold = false;
+    std::byte* scratch = arguments.scratch + thread * direct_->ScratchBytes(1);
+    const int64_t width = width_.axis().output;
+    // Neighbouring columns go together, unless other lattices lie between them.
+    const int columns = width_.axis().dilation == 1 ? width_.outputs() : 1;
+    for (int i = 0; i < height_.outputs() * width_.outputs(); i += columns) {
+      if (target.voxels[i] < 0) continue;
+      const int64_t y = target.voxels[i] / width;
+      const int64_t x = target.voxels[i] % width;
+      for (int d = 0; d < target.plane_count; ++d) {
+        for (int64_t part = 0; part < direct_->parts(); ++part) {
+          direct_->RunBlock(arguments, {PlaneOf(row, d), {y, y + 1}, {x, x + columns}, part},
+                            scratch);
+        }
+      }
+    }
+  }
+
+  Machine machine_;
+  ConvProblem problem_;
+  TileShape shape_;
+  const WinogradKernels& kernels_;
+  std::shared_ptr<const WindowOperator> direct_;
+  AxisTiles depth_;
+  AxisTiles height_;
+  AxisTiles width_;
+  int64_t input_vectors_;
+  int64_t output_vectors_;
+  int64_t tile_floats_;
+  int64_t point_weights_;
+  int64_t filter_bytes_;
+  int64_t layer_tiles_;  // The tiles at one depth.
+  int64_t all_tiles_;
+  int64_t thread_block_;
+  double plane_cycles_;
+  std::vector<int64_t> point_offsets_;  // In floats.
+};
+
+}  // namespace
+
+OperatorPtr PlanWinograd(const Machine& machine, const ConvProblem& problem,
+                         const TileShape& shape) {
+  return std::make_shared<WinogradConv>(machine, problem, shape);
+}
+
+}  // namespace cuboid

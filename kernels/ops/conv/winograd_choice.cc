@@ -1,0 +1,79 @@
+#include "kernels/ops/conv/winograd_choice.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/ops/conv/winograd_filter.h"
+#include "kernels/ops/conv/winograd_tiles.h"
+
+namespace cuboid {
+namespace {
+
+std::vector<TileAxis> PossibleAxes(const WindowAxis& axis) {
+  if (axis.transposed || (axis.stride > 1 && axis.dilation > 1)) return {};
+  if (axis.taps == 1) return {TileAxis::kOneTap};
+  if (axis.taps == 5 && axis.stride == 1) return {TileAxis::kF2x5};
+  if (axis.taps != 3) return {};
+  if (axis.stride == 1) return {TileAxis::kF4x3, TileAxis::kF2x3, TileAxis::kThreeTaps};
+  if (axis.stride == 2) return {TileAxis::kF2x3Stride2, TileAxis::kThreeTaps};
+  return {TileAxis::kThreeTaps};
+}
+
+}  // namespace
+
+std::vector<TileShape> PossibleTiles(const ConvProblem& problem) {
+  std::vector<TileShape> shapes;
+  if (problem.groups > 1) return shapes;
+  for (const TileAxis depth : PossibleAxes(problem.geometry.axes[0])) {
+    for (const TileAxis height : PossibleAxes(problem.geometry.axes[1])) {
+      for (const TileAxis width : PossibleAxes(problem.geometry.axes[2])) {
+        shapes.push_back({depth, height, width});
+      }
+    }
+  }
+  return shapes;
+}
+
+double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape) {
+  // Fitted to measurements, in the time of one vector multiply-add.
+  constexpr double kInputCostPerPoint = 7;
+  constexpr double kOutputCostPerPoint = 4;
+  constexpr double kStoreCost = 6;
+  constexpr double kTileOverhead = 300;
+  // A filter that outgrows the caches is read from memory once for each block of tiles.
+  constexpr double kMemoryBytesPerCycle = 4;
+  constexpr double kTilesPerFilterPass = 96;
+
+  const int64_t lanes = KernelsFor<WinogradKernels>(machine.isa).lanes;
+  const auto points = static_cast<double>(PointCount(shape));
+  const auto input_vectors = static_cast<double>(CeilDiv(problem.inputs, lanes));
+  const auto output_vectors = static_cast<double>(CeilDiv(problem.outputs, lanes));
+  double tiles = 1;
+  double voxels = 1;
+  for (size_t i = 0; i < 3; ++i) {
+    tiles *= static_cast<double>(AxisTiles(problem.geometry.axes[i], shape[i]).count());
+    voxels *= SizesOf(shape[i]).outputs;
+  }
+  const double weight_vectors = points * static_cast<double>(problem.inputs) * output_vectors;
+  const double filter_bytes = weight_vectors * static_cast<double>(lanes * 4);
+  const double loading =
+      filter_bytes / kMemoryBytesPerCycle * std::ceil(tiles / kTilesPerFilterPass);
+  const double products = std::max(tiles, 4.0) * weight_vectors;
+  const double transforms = points * input_vectors * kInputCostPerPoint +
+                            (points * kOutputCostPerPoint + voxels * kStoreCost) * output_vectors;
+  // Loading overlaps with the products, though not wholly.
+  return std::hypot(products, loading) + tiles * (transforms + kTileOverhead);
+}
+
+std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,
+                                         int max_depth) {
+  std::optional<WinogradChoice> best;
+  for (const TileShape& shape : PossibleTiles(problem)) {
+    if (SizesOf(shape[0]).outputs > max_depth) continue;
+    const double cost = WinogradCost(machine, problem, shape);
+    if (!best || cost < best->cost) best = {shape, cost};
+  }
+  return best;
+}
+
+}  // namespace cuboid

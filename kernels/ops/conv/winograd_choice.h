@@ -1,0 +1,24 @@
+// The cost model that picks a Winograd tile for a convolution.
+#pragma once
+
+#include <optional>
+
+#include "kernels/ops/conv/problem.h"
+#include "kernels/simd/winograd.h"
+
+namespace cuboid {
+
+struct WinogradChoice {
+  TileShape shape;
+  double cost;  // As DirectCost.
+};
+
+// Every tile that computes the problem, whatever it costs.
+std::vector<TileShape> PossibleTiles(const ConvProblem& problem);
+double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape);
+
+// The cheapest tile with at most `max_depth` outputs along the depth, if there is one.
+std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,
+                                         int max_depth = kMaxAxisOutputs);
+
+}  // namespace cuboid

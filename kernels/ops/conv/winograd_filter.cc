@@ -1,0 +1,95 @@
+#include "kernels/ops/conv/winograd_filter.h"
+
+#include <Eigen/Core>
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace cuboid {
+namespace {
+
+// From taps to points.
+Eigen::MatrixXd AxisTransform(TileAxis axis) {
+  const auto [taps, outputs, points] = SizesOf(axis);
+  if (outputs == 1) return Eigen::MatrixXd::Identity(points, taps);
+  if (axis == TileAxis::kF2x3Stride2) {
+    return Eigen::MatrixXd{{1, 0, 0}, {0, 1, 0}, {1, 0, 1}, {0, 1, 0}, {0, 0, 1}};
+  }
+  // The filter as a polynomial at each point, over that point's Lagrange denominator.
+  const std::vector<double> finite =
+      points == 4 ? std::vector{0.0, 1.0, -1.0}
+                  : std::vector{0.0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
+  Eigen::MatrixXd transform = Eigen::MatrixXd::Zero(points, taps);
+  for (int p = 0; p + 1 < points; ++p) {
+    double denominator = 1;
+    for (int q = 0; q + 1 < points; ++q) denominator *= p == q ? 1 : finite[p] - finite[q];
+    for (int k = 0; k < taps; ++k) transform(p, k) = std::pow(finite[p], k) / denominator;
+  }
+  transform(points - 1, taps - 1) = 1;
+  return transform;
+}
+
+constexpr int kBatch = 8;
+using Batch = Eigen::Array<double, kBatch, 1>;
+using Cube = std::array<Batch, kTileSlots>;
+
+// Transforms the middle axis of [outer][taps][inner].
+void TransformAxis(const Eigen::MatrixXd& transform, int64_t outer, int64_t inner, const Cube& from,
+                   Cube& to) {
+  for (int64_t i = 0; i < outer; ++i) {
+    for (int64_t p = 0; p < transform.rows(); ++p) {
+      for (int64_t j = 0; j < inner; ++j) {
+        Batch sum = Batch::Zero();
+        for (int64_t k = 0; k < transform.cols(); ++k) {
+          sum += transform(p, k) * from[(i * transform.cols() + k) * inner + j];
+        }
+        to[(i * transform.rows() + p) * inner + j] = sum;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int64_t PointCount(const TileShape& shape) {
+  return int64_t{SizesOf(shape[0]).points} * SizesOf(shape[1]).points * SizesOf(shape[2]).points;
+}
+
+void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
+                     int64_t lanes, const float* filter, float* transformed) {
+  const std::array axes = {AxisTransform(shape[0]), AxisTransform(shape[1]),
+                           AxisTransform(shape[2])};
+  const int64_t padded_outputs = RoundUp(problem.outputs, lanes);
+  const int64_t points = PointCount(shape);
+  std::vector<int64_t> tap_offsets(problem.geometry.taps());
+  for (int64_t tap = 0; tap < std::ssize(tap_offsets); ++tap)
+    tap_offsets[tap] = problem.TapOffset(tap);
+
+  const int64_t panels = CeilDiv(padded_outputs, 2 * lanes);
+  ParallelFor(team, panels * problem.inputs, [&](int64_t task, int) {
+    const int64_t input = task % problem.inputs;
+    const int64_t first = task / problem.inputs * 2 * lanes;
+    const int64_t width = std::min(2 * lanes, padded_outputs - first);
+    Cube a;
+    Cube b;
+    for (int64_t o = 0; o < width; o += kBatch) {
+      for (size_t tap = 0; tap < tap_offsets.size(); ++tap) {
+        const float* from = filter + tap_offsets[tap] + input * problem.input_stride;
+        for (int64_t i = 0, output = first + o; i < kBatch; ++i, ++output) {
+          a[tap][i] = output < problem.outputs ? from[output * problem.output_stride] : 0;
+        }
+      }
+      TransformAxis(axes[0], 1, axes[1].cols() * axes[2].cols(), a, b);
+      TransformAxis(axes[1], axes[0].rows(), axes[2].cols(), b, a);
+      TransformAxis(axes[2], axes[0].rows() * axes[1].rows(), 1, a, b);
+      float* to = transformed + first * problem.inputs + input * width + o;
+      for (int64_t point = 0; point < points; ++point) {
+        const Eigen::Array<float, kBatch, 1> rounded = b[point].cast<float>();
+        std::copy_n(rounded.data(), std::min<int64_t>(kBatch, width - o),
+                    to + point * problem.inputs * padded_outputs);
+      }
+    }
+  });
+}
+
+}  // namespace cuboid

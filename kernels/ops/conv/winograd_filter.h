@@ -1,0 +1,17 @@
+// Transforms a filter to a Winograd tile's points, in double precision.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/ops/conv/problem.h"
+#include "kernels/simd/winograd.h"
+
+namespace cuboid {
+
+int64_t PointCount(const TileShape& shape);
+
+// Writes PointProduct::weights for each point in turn.
+void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
+                     int64_t lanes, const float* filter, float* transformed);
+
+}  // namespace cuboid

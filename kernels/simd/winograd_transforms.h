@@ -1,0 +1,79 @@
+// The transforms of one line of a tile. Their filter transforms are in ops/conv/winograd_filter.cc.
+#pragma once
+
+#include "kernels/simd/vectors.h"
+#include "kernels/simd/winograd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+
+using Line = Vector[kMaxAxisPoints];
+
+template <TileAxis kAxis>
+constexpr int kPoints = SizesOf(kAxis).points;
+template <TileAxis kAxis>
+constexpr int kOutputs = SizesOf(kAxis).outputs;
+
+constexpr auto kNear = static_cast<float>(kNearPoint);
+constexpr auto kFar = static_cast<float>(kFarPoint);
+constexpr auto kNear2 = static_cast<float>(kNearPoint * kNearPoint);
+constexpr auto kFar2 = static_cast<float>(kFarPoint * kFarPoint);
+
+// From inputs to points, in place.
+template <TileAxis kAxis>
+HWY_INLINE void TransformInputLine(Line& x) {
+  if constexpr (kPoints<kAxis> == 6) {
+    const Vector near_even = hn::NegMulAdd(Splat(kFar2), x[2], x[4]);
+    const Vector near_odd = hn::NegMulAdd(Splat(kFar2), x[1], x[3]);
+    const Vector far_even = hn::NegMulAdd(Splat(kNear2), x[2], x[4]);
+    const Vector far_odd = hn::NegMulAdd(Splat(kNear2), x[1], x[3]);
+    x[0] = hn::NegMulAdd(Splat(kNear2 + kFar2), x[2], x[0] + x[4]);
+    x[5] = hn::NegMulAdd(Splat(kNear2 + kFar2), x[3], x[1] + x[5]);
+    x[1] = hn::MulAdd(Splat(kNear), near_odd, near_even);
+    x[2] = hn::NegMulAdd(Splat(kNear), near_odd, near_even);
+    x[3] = hn::MulAdd(Splat(kFar), far_odd, far_even);
+    x[4] = hn::NegMulAdd(Splat(kFar), far_odd, far_even);
+  } else if constexpr (kAxis == TileAxis::kF2x3) {
+    const Vector second = x[1];
+    x[0] = x[2] - x[0];
+    x[1] = x[2] + second;
+    x[2] = x[2] - second;
+    x[3] = x[3] - second;
+  } else if constexpr (kAxis == TileAxis::kF2x3Stride2) {
+    x[0] = x[0] - x[2];
+    x[4] = x[4] - x[2];
+  }
+}
+
+// From points to outputs, in place.
+template <TileAxis kAxis>
+HWY_INLINE void TransformOutputLine(Line& x) {
+  if constexpr (kPoints<kAxis> == 6) {
+    const Vector near_sum = x[1] + x[2];
+    const Vector near_difference = x[1] - x[2];
+    const Vector far_sum = x[3] + x[4];
+    const Vector far_difference = x[3] - x[4];
+    const auto mix = [](float near, Vector a, float far, Vector b, Vector rest) HWY_ATTR {
+      return hn::MulAdd(Splat(near), a, hn::MulAdd(Splat(far), b, rest));
+    };
+    x[0] = x[0] + near_sum + far_sum;
+    if constexpr (kAxis == TileAxis::kF2x5) {
+      x[1] = mix(kNear, near_difference, kFar, far_difference, x[5]);
+    } else {
+      x[1] = hn::MulAdd(Splat(kNear), near_difference, Splat(kFar) * far_difference);
+      x[2] = hn::MulAdd(Splat(kNear2), near_sum, Splat(kFar2) * far_sum);
+      x[3] = mix(kNear2 * kNear, near_difference, kFar2 * kFar, far_difference, x[5]);
+    }
+  } else if constexpr (kAxis == TileAxis::kF2x3) {
+    x[0] = x[0] + x[1] + x[2];
+    x[1] = x[1] - x[2] + x[3];
+  } else if constexpr (kAxis == TileAxis::kF2x3Stride2) {
+    x[0] = x[0] + x[1] + x[2];
+    x[1] = x[2] + x[3] + x[4];
+  } else if constexpr (kAxis == TileAxis::kThreeTaps) {
+    x[0] = x[0] + x[1] + x[2];
+  }
+}
+
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -6,6 +6,8 @@
 #include <utility>
 #include <variant>
 
+#include "server/models/parameters.h"
+
 namespace cuboid {
 namespace {
 
@@ -41,17 +43,17 @@ std::string KeyOf(const Model& model, const PlanRequest& request) {
                           std::find(deciding.begin(), deciding.end(), input.name) != deciding.end();
     key.Add(std::span(input.data, by_value ? input.spec.bytes() : 0));
   }
-  key.Add(request.parameters.size());
-  for (const auto& [name, value] : request.parameters) {
-    key.Add(name);
-    key.Add(value.index());
-    std::visit([&key](const auto& held) { key.Add(held); }, value);
-  }
   key.Add(request.outputs.size());
   for (const std::string& name : request.outputs) key.Add(name);
   key.Add(request.options.transfer);
   key.Add(request.options.threads);
   key.Add(request.options.memory_budget);
+  for (const auto& [name, value] : request.parameters) {
+    if (IsReservedParameter(name)) continue;
+    key.Add(name);
+    key.Add(value.index());
+    std::visit([&key](const auto& held) { key.Add(held); }, value);
+  }
   return key.Take();
 }
 

@@ -10,11 +10,14 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "kernels/base/status.h"
 #include "kernels/simd/isa.h"
 #include "server/models/model.h"
+#include "server/models/model_files.h"
 
 namespace cuboid {
 
@@ -63,8 +66,8 @@ class Repository {
   std::vector<IndexEntry> Index() const;
 
   // Reads all versions of a model from the directory and swaps them in. A version that fails goes
-  // on serving as it was, and its error is thrown once the others are in place. Versions that have
-  // left the directory are dropped. Loading a built-in operator does nothing.
+  // on serving as it was, and its error is thrown once the others are in place. If none fails,
+  // versions that have left the directory are dropped. Loading a built-in operator does nothing.
   void Load(const std::string& name);
 
   // Requests that already hold the model finish. Throws NOT_FOUND for an unknown name and
@@ -77,7 +80,9 @@ class Repository {
  private:
   using VersionMap = std::map<int64_t, IndexEntry>;
 
-  ModelPtr LoadFile(const std::string& name, int64_t version, const std::filesystem::path& file);
+  // Returns the error of a version that failed, if any did.
+  std::optional<Error> LoadVersions(const std::string& name, const ModelFiles& files);
+  ModelPtr LoadFile(const IndexEntry& entry, const std::vector<std::filesystem::path>& paths);
   VersionMap Snapshot(const std::string& name) const;
   void Publish(const std::string& name, VersionMap versions);
 

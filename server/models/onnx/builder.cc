@@ -1,0 +1,231 @@
+#include "server/models/onnx/builder.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "kernels/base/status.h"
+#include "kernels/ops/cast.h"
+#include "kernels/ops/generic/permute.h"
+#include "kernels/ops/generic/tiles.h"
+
+namespace cuboid::importer {
+namespace {
+
+// Lists of sizes, axes or scales are short.
+constexpr int64_t kMaxReadElements = int64_t{1} << 16;
+
+AxisOrder LongAxes(const Shape& shape, AxisOrder order) {
+  std::erase_if(order, [&](int axis) { return shape[axis] == 1; });
+  return order;
+}
+
+// Axes of length 1 may go anywhere without moving an element.
+bool SameSequence(const Shape& shape, const AxisOrder& a, const AxisOrder& b) {
+  return LongAxes(shape, a) == LongAxes(shape, b);
+}
+
+}  // namespace
+
+void RequireRank(const Shape& shape) {
+  Require(shape.size() <= kMaxRank, "a rank of ", shape.size(), " is above the limit of ",
+          kMaxRank);
+}
+
+AxisOrder ChannelsLast(int rank) {
+  AxisOrder order = IdentityOrder(rank);
+  if (rank > 2) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+Shape VolumeShape(const Shape& shape) { return Permute(FilterShape(shape), ChannelsLast(5)); }
+
+Shape FilterShape(Shape shape) {
+  if (HasSpatialAxes(static_cast<int>(shape.size()))) {
+    shape.insert(shape.begin() + 2, 5 - shape.size(), 1);
+  }
+  return shape;
+}
+
+Value Reshape(const Value& value, const Shape& shape) {
+  RequireRank(shape);
+  Require(ElementCount(shape) == ElementCount(value.shape), "the shape ", value.shape,
+          " cannot become ", shape);
+  Value result = value;
+  result.shape = shape;
+  const AxisOrder before = LongAxes(value.base, IdentityOrder(value.base.size()));
+  const AxisOrder after = LongAxes(shape, IdentityOrder(shape.size()));
+  if (shape == value.base || Permute(value.base, before) != Permute(shape, after)) return result;
+
+  // Only axes of length 1 come or go, so the others keep their order in memory.
+  result.base = shape;
+  result.order = IdentityOrder(shape.size());
+  const AxisOrder stored = LongAxes(value.base, value.order);
+  for (size_t i = 0; i < stored.size(); ++i) {
+    result.order[after[i]] =
+        after[std::find(before.begin(), before.end(), stored[i]) - before.begin()];
+  }
+  return result;
+}
+
+Value Align(const Value& value, int rank) {
+  Shape shape = value.shape;
+  shape.insert(shape.begin(), std::max(rank - value.rank(), 0), 1);
+  return Reshape(value, shape);
+}
+
+Value Builder::Constant(const ConstantPtr& tensor, const Shape& shape) {
+  return {tensor->spec().type, shape, graph_.AddConstant(tensor), shape,
+          IdentityOrder(shape.size())};
+}
+
+Value Builder::Integers(const Shape& values) {
+  const auto tensor = std::make_shared<Tensor>(TensorSpec{DataType::kInt64, {std::ssize(values)}});
+  std::copy(values.begin(), values.end(), tensor->values<int64_t>().begin());
+  return Constant(tensor, tensor->spec().shape);
+}
+
+Value Builder::Scalar(DataType type, double number) {
+  const auto tensor = std::make_shared<Tensor>(TensorSpec{DataType::kFp64, {}});
+  tensor->values<double>()[0] = number;
+  return Cast(Constant(tensor, {}), type);
+}
+
+ConstantPtr Builder::Read(const Value& value, DataType type) {
+  Require(ElementCount(value.shape) <= kMaxReadElements, "a tensor of shape ", value.shape,
+          " is too large to decide a shape");
+  Require(IsConstant(value), "a shape depends on values that are not known in advance");
+  return graph_.constant(Plain(Cast(value, type)));
+}
+
+Value Builder::Wrap(ValueId id, const AxisOrder& order) const {
+  const TensorSpec spec = graph_.spec(id);
+  const Shape shape = Permute(spec.shape, InverseOrder(order));
+  return {spec.type, shape, id, shape, order};
+}
+
+Value Builder::WrapVolume(ValueId id, int rank) const {
+  const Value volume = Wrap(id, ChannelsLast(5));
+  Shape shape = volume.shape;
+  shape.erase(shape.begin() + 2, shape.begin() + 2 + (5 - rank));
+  return {volume.type, shape, id, shape, ChannelsLast(rank)};
+}
+
+ValueId Builder::Reorder(ValueId id, const Shape& shape, const AxisOrder& from,
+                         const AxisOrder& to) {
+  if (SameSequence(shape, from, to)) return id;
+  const Shape stored = Permute(shape, from);
+  const AxisOrder places = InverseOrder(from);
+  AxisOrder permutation = to;
+  for (int& axis : permutation) axis = places[axis];
+  const auto [entry, is_new] = permuted_.try_emplace({id, stored, permutation});
+  if (is_new) {
+    const ValueId input = graph_.AddReshape(id, stored);
+    entry->second =
+        graph_.Add(PlanPermute(graph_.machine(), graph_.spec(input), permutation), {input});
+  }
+  return entry->second;
+}
+
+Value Builder::Settled(const Value& value) {
+  Value result = value;
+  if (value.shape != value.base) {
+    result.id = Reorder(value.id, value.base, value.order, IdentityOrder(value.base.size()));
+    result.base = value.shape;
+    result.order = IdentityOrder(value.shape.size());
+  }
+  if (value.rank() == 5 && SameSequence(result.shape, result.order, ChannelsLast(5))) {
+    result.order = ChannelsLast(5);
+  }
+  return result;
+}
+
+ValueId Builder::Sequenced(const Value& value, const AxisOrder& order) {
+  const Value settled = Settled(value);
+  return Reorder(settled.id, settled.shape, settled.order, order);
+}
+
+ValueId Builder::Arranged(const Value& value, const AxisOrder& order) {
+  return graph_.AddReshape(Sequenced(value, order), Permute(value.shape, order));
+}
+
+ValueId Builder::Volume(const Value& value) {
+  Require(HasSpatialAxes(value.rank()),
+          "the input must have a batch axis, a channel axis and 1 to 3 spatial axes");
+  return graph_.AddReshape(Sequenced(value, ChannelsLast(value.rank())), VolumeShape(value.shape));
+}
+
+bool Builder::IsVolume(const Value& value) const {
+  return HasSpatialAxes(value.rank()) && value.order == ChannelsLast(value.rank()) &&
+         (value.rank() == 5 || graph_.spec(value.id).rank() == 5);
+}
+
+Value Builder::Transpose(const Value& value, const AxisOrder& permutation) {
+  Value result = Settled(value);
+  result.shape = result.base = Permute(value.shape, permutation);
+  const AxisOrder places = InverseOrder(permutation);
+  for (int& axis : result.order) axis = places[axis];
+  return result;
+}
+
+Value Builder::Cast(const Value& value, DataType type) {
+  if (value.type == type) return value;
+  Value result = value.With(graph_.Add(PlanCast(graph_.spec(value.id), type), {value.id}));
+  result.type = type;
+  return result;
+}
+
+Value Builder::Remap(const Value& value, const std::vector<AxisMap>& maps,
+                     std::span<const std::byte> fill) {
+  if (std::none_of(maps.begin(), maps.end(), [](const AxisMap& map) { return !!map.source; })) {
+    return value;
+  }
+  const Value settled = Settled(value);
+  std::vector<AxisMap> stored;
+  for (const int axis : settled.order) stored.push_back(maps[axis]);
+  const ValueId id = Arranged(settled, settled.order);
+  return Wrap(graph_.Add(PlanRemap(graph_.spec(id), std::move(stored), fill), {id}), settled.order);
+}
+
+Value Builder::Expand(const Value& value, const Shape& shape) {
+  const Shape result = BroadcastShape(value.shape, shape);
+  ElementCount(result);  // Refuses negative sizes.
+  const Value aligned = Align(value, static_cast<int>(result.size()));
+  std::vector<AxisMap> maps;
+  for (int axis = 0; axis < aligned.rank(); ++axis) {
+    const int64_t step = aligned.shape[axis] == result[axis] ? 1 : 0;
+    maps.push_back(SliceMap(aligned.shape[axis], 0, step, result[axis]));
+  }
+  return Remap(aligned, maps);
+}
+
+AxisOrder Builder::LeadingOrder(const std::vector<Value>& operands, int rank) {
+  const auto weight = [&](const Value& value) {
+    return std::tuple(!IsConstant(value), ElementCount(value.shape), value.shape == value.base);
+  };
+  const Value& leader =
+      *std::max_element(operands.begin(), operands.end(),
+                        [&](const Value& a, const Value& b) { return weight(a) < weight(b); });
+  return Settled(Align(leader, rank)).order;
+}
+
+Value Builder::Apply(Function function, const std::vector<Value>& operands) {
+  const DataType type = operands[0].type;
+  Shape shape;
+  for (const Value& operand : operands) {
+    Require(operand.type == type, "the types ", type, " and ", operand.type, " differ");
+    shape = BroadcastShape(shape, operand.shape);
+  }
+  const auto rank = static_cast<int>(shape.size());
+  const AxisOrder order = LeadingOrder(operands, rank);
+  std::vector<ValueId> ids;
+  std::vector<TensorSpec> specs;
+  for (const Value& operand : operands) {
+    const Value arranged = Wrap(Arranged(Align(operand, rank), order), order);
+    ids.push_back(Cast(arranged, ComputeType(type)).id);
+    specs.push_back(graph_.spec(ids.back()));
+  }
+  return Cast(Wrap(graph_.Add(PlanElementwise(function, specs), ids), order), type);
+}
+
+}  // namespace cuboid::importer

@@ -1,0 +1,167 @@
+// Reductions, and the normalisations built on them.
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/graph/layers.h"
+#include "kernels/ops/generic/reduce.h"
+#include "kernels/ops/generic/softmax.h"
+#include "kernels/ops/generic/tiles.h"
+#include "server/models/onnx/rules.h"
+
+namespace cuboid::importer {
+namespace {
+
+Value Widened(Builder& builder, const Value& x) { return builder.Cast(x, ComputeType(x.type)); }
+
+Value WithoutAxes(const Value& x, const AxisOrder& axes) {
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (std::count(axes.begin(), axes.end(), axis) == 0) shape.push_back(x.shape[axis]);
+  }
+  return Reshape(x, shape);
+}
+
+Value ReduceAxes(Builder& builder, const Value& x, AxisOrder axes, Reduction reduction) {
+  const bool inexact = reduction == Reduction::kMean && !IsFloat(x.type);
+  Value result = builder.Settled(inexact ? builder.Cast(x, DataType::kFp64) : Widened(builder, x));
+  // From the fastest axis in memory to the slowest, so that a volume shrinks plane by plane.
+  std::sort(axes.begin(), axes.end(),
+            [&](int a, int b) { return result.StoredAxis(a) > result.StoredAxis(b); });
+  for (const int axis : axes) {
+    if (x.shape[axis] == 1) continue;
+    result = builder.AlongAxis(result, axis, [=](const TensorSpec& spec, int stored) {
+      return PlanReduce(spec, stored, reduction);
+    });
+  }
+  return builder.Cast(result, x.type);
+}
+
+template <Reduction kReduction>
+Values Reduce(const Call& call) {
+  AxisOrder axes = AxesOf(call.Integers(1, "axes"), call[0].rank());
+  if (axes.empty() && !call.Flag("noop_with_empty_axes")) axes = IdentityOrder(call[0].rank());
+  // The largest of no booleans is false and their smallest true, unlike the integers they become.
+  Require(call[0].type != DataType::kBool || ElementCount(call[0].shape) > 0,
+          "an empty BOOL tensor is not supported");
+  const Value result = ReduceAxes(call.builder, call[0], axes, kReduction);
+  return {call.Flag("keepdims", true) ? result : WithoutAxes(result, axes)};
+}
+
+template <Reduction kReduction>
+Values GlobalPool(const Call& call) {
+  Require(call[0].rank() >= 2, "the input must have a batch axis and a channel axis");
+  AxisOrder axes(call[0].rank() - 2);
+  std::iota(axes.begin(), axes.end(), 2);
+  return {ReduceAxes(call.builder, call[0], axes, kReduction)};
+}
+
+Values ArgMax(const Call& call) {
+  const int axis = AxisOf(call.Get<int64_t>("axis"), call[0].rank());
+  const Value result = call.builder.AlongAxis(
+      Widened(call.builder, call[0]), axis, [&](const TensorSpec& spec, int stored) {
+        return PlanArgMax(spec, stored, call.Flag("select_last_index"));
+      });
+  return {call.Flag("keepdims", true) ? result : WithoutAxes(result, {axis})};
+}
+
+Values Softmax(const Call& call) {
+  const Value& x = call[0];
+  // Before opset 13 it spans all the axes from the given one on.
+  const bool spans = call.opset < 13;
+  const int axis = AxisOf(call.Get<int64_t>("axis", spans ? 1 : -1), x.rank());
+  Shape shape = x.shape;
+  if (spans) {
+    shape.resize(axis);
+    shape.push_back(ElementCount(std::span(x.shape).subspan(axis)));
+  }
+  const Value result =
+      call.builder.AlongAxis(Widened(call.builder, Reshape(x, shape)), axis, PlanSoftmax);
+  return {Reshape(call.builder.Cast(result, x.type), x.shape)};
+}
+
+float Epsilon(const Call& call) { return call.Get("epsilon", 1e-5F); }
+
+Values BatchNormalization(const Call& call) {
+  Builder& builder = call.builder;
+  Require(IsFloat(call[0].type), "only floating-point types are supported");
+  const auto exact = [&](size_t i) { return builder.Cast(call[i], DataType::kFp64); };
+  const auto apply = [&](Function function, const Values& operands) {
+    return builder.Apply(function, operands);
+  };
+  const Value variance =
+      apply(Function::kAdd, {exact(4), builder.Scalar(DataType::kFp64, Epsilon(call))});
+  const Value scale = apply(Function::kDiv, {exact(1), apply(Function::kSqrt, {variance})});
+  const Value shift = apply(Function::kSub, {exact(2), apply(Function::kMul, {exact(3), scale})});
+  return {
+      builder.Cast(ScaleChannels(builder, Widened(builder, call[0]), scale, shift), call[0].type)};
+}
+
+// Repeats each of a few groups' values for the channels of its group.
+Value ForEachChannel(Builder& builder, const Value& values, int64_t groups, int64_t channels) {
+  if (values.shape != Shape{groups}) return values;
+  return Reshape(builder.Expand(Reshape(values, {groups, 1}), {1, channels / groups}), {channels});
+}
+
+Value NormalizeGroups(const Call& call, const Value& x, int64_t groups) {
+  Builder& builder = call.builder;
+  Require(ComputeType(x.type) == DataType::kFp32, "only FP32, FP16 and BF16 are supported");
+  const int64_t channels = x.shape[1];
+  Require(groups > 0 && channels % groups == 0, channels, " channels do not make ", groups,
+          " equal groups");
+  const Shape flat = {x.shape[0], channels, ElementCount(std::span(x.shape).subspan(2))};
+  const Value wide = Widened(builder, HasSpatialAxes(x.rank()) ? x : Reshape(x, flat));
+  const Value normal = builder.WrapVolume(
+      AddGroupNorm(builder.graph(), builder.Volume(wide), groups, Epsilon(call)), wide.rank());
+  const Value result =
+      ScaleChannels(builder, normal, ForEachChannel(builder, call[1], groups, channels),
+                    ForEachChannel(builder, call[2], groups, channels));
+  return Reshape(builder.Cast(result, x.type), call[0].shape);
+}
+
+Values GroupNormalization(const Call& call) {
+  Require(call[0].rank() >= 2, "the input must have a batch axis and a channel axis");
+  return {NormalizeGroups(call, call[0], call.Get<int64_t>("num_groups"))};
+}
+
+Values InstanceNormalization(const Call& call) {
+  const Value& x = call[0];
+  Require(x.rank() >= 3, "the input must have a batch axis, a channel axis and a spatial axis");
+  const int64_t groups = x.shape[1];
+  Require(call[1].shape == Shape{groups} && call[2].shape == call[1].shape,
+          "the scale and the bias must have one value for each channel");
+  // PyTorch writes GroupNorm as this operator on a volume reshaped to [N, groups, -1]. Normalising
+  // the volume as it lies saves two changes of layout.
+  const bool regrouped = x.base != x.shape && HasSpatialAxes(static_cast<int>(x.base.size())) &&
+                         x.base[0] == x.shape[0] && groups > 0 && x.base[1] % groups == 0;
+  return {NormalizeGroups(call, regrouped ? Reshape(x, x.base) : x, groups)};
+}
+
+}  // namespace
+
+std::vector<Rule> ReductionRules() {
+  using enum AttributeRule::Kind;
+  const AttributeRule epsilon = {"epsilon", kNumber};
+  const std::vector<AttributeRule> reducing = {
+      {"axes", kIntegers}, {"keepdims"}, {"noop_with_empty_axes"}};
+  return {
+      {"ArgMax", "T", ArgMax, {{"axis"}, {"keepdims"}, {"select_last_index"}}},
+      {"BatchNormalization",
+       "TTTTT",
+       BatchNormalization,
+       {epsilon, {"momentum", kNumber}, {"training_mode", kInteger, {"0"}}}},
+      {"GlobalAveragePool", "T", GlobalPool<Reduction::kMean>},
+      {"GlobalMaxPool", "T", GlobalPool<Reduction::kMax>},
+      {"GroupNormalization",
+       "TTT",
+       GroupNormalization,
+       {epsilon, {.name = "num_groups", .required = true}, {"stash_type", kInteger, {"1"}}}},
+      {"InstanceNormalization", "TTT", InstanceNormalization, {epsilon}},
+      {"ReduceMax", "Ts", Reduce<Reduction::kMax>, reducing},
+      {"ReduceMean", "Ts", Reduce<Reduction::kMean>, reducing},
+      {"ReduceMin", "Ts", Reduce<Reduction::kMin>, reducing},
+      {"ReduceSum", "Ts", Reduce<Reduction::kSum>, reducing},
+      {"Softmax", "T", Softmax, {{"axis"}}},
+  };
+}
+
+}  // namespace cuboid::importer

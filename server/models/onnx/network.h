@@ -1,0 +1,68 @@
+// An ONNX file as plain structs. It is read once, and lowered to a Graph for each input shape.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kernels/base/tensor.h"
+#include "kernels/graph/graph.h"
+
+namespace cuboid::importer {
+
+// The first alternative stands for the kinds that no supported operator has.
+using Attribute = std::variant<std::monostate, int64_t, float, std::string, Shape, ConstantPtr>;
+
+struct NetworkNode {
+  std::string name;
+  std::string op;
+  // An empty name is an absent input, or an output that nothing reads.
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::map<std::string, Attribute, std::less<>> attributes;
+
+  // "node 'NAME' (OP)", for messages.
+  std::string Label() const { return "node '" + name + "' (" + op + ")"; }
+};
+
+struct NetworkPort {
+  std::string name;
+  DataType type = DataType::kFp32;
+  // Absent for any rank. A size of -1 stands for any.
+  std::optional<Shape> shape;
+};
+
+struct Weights {
+  Shape shape;
+  // A filter of one or two spatial axes is kept with three, as the convolutions take it.
+  ConstantPtr tensor;
+};
+
+struct Network {
+  int64_t opset = 0;
+  // An input that is also among the weights is optional.
+  std::vector<NetworkPort> inputs;
+  std::vector<NetworkPort> outputs;
+  // Initializers and the values of Constant nodes.
+  std::map<std::string, Weights> weights;
+  // Those that the outputs depend on, each after the nodes whose outputs it reads.
+  std::vector<NetworkNode> nodes;
+  int64_t bytes = 0;
+};
+
+// Parses a model whose side files, if any, lie in `folder`. Throws INVALID_ARGUMENT for a damaged
+// or unsupported one, and RESOURCE_EXHAUSTED before its weights take more than `max_bytes`.
+Network ReadNetwork(std::istream& file, const std::filesystem::path& folder, int64_t max_bytes);
+
+// Throws INVALID_ARGUMENT, naming the type, unless Cuboid has it.
+DataType DataTypeFromOnnx(int64_t number);
+
+// Names travel in protobuf strings, which clients refuse to parse unless they are UTF-8.
+bool IsUtf8(std::string_view text);
+
+}  // namespace cuboid::importer

@@ -1,0 +1,17 @@
+// Weights that a model keeps in another file.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "kernels/base/tensor.h"
+
+namespace cuboid::importer {
+
+// Reads the tensor that ONNX's entries `location`, `offset` and `length` point to. Throws
+// INVALID_ARGUMENT unless the file lies within `folder`, once all links are followed.
+Tensor ReadSideFile(const std::filesystem::path& folder,
+                    const std::map<std::string, std::string>& entries, const TensorSpec& spec);
+
+}  // namespace cuboid::importer

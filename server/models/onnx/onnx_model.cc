@@ -80,7 +80,8 @@ class OnnxModel final : public Model {
     const auto build = [&](const TensorSpec& window) {
       return Build({{request.inputs[0].name, window}}, request.outputs, /*argmax=*/false, team);
     };
-    return PlanSlidingWindows(request.inputs[0].spec, *windows, build, request.options);
+    build(request.inputs[0].spec);
+    Fail(StatusCode::kUnimplemented, "sliding windows are not in this build");
   }
 
  private:

@@ -21,3 +21,4 @@ cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc
 cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
 cuboid_test(window_test SOURCES kernels/ops/window_test.cc kernels/graph/graph_test.cc
   LIBRARIES cuboid_test_support)
+cuboid_test(move_test SOURCES kernels/move/*.cc LIBRARIES cuboid_test_support)

@@ -1,12 +1,9 @@
 #include "client/client.h"
 
-#include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
-
 #include <exception>
 
-#include "client/connection.h"
 #include "client/receiver.h"
+#include "client/unary_call.h"
 #include "client/uploader.h"
 #include "cuboid/v1/cuboid.pb.h"
 
@@ -116,21 +113,8 @@ Result Client::Run(const Request& request, const RunOptions& options) const {
 }
 
 std::vector<ModelInfo> Client::ListModels(const CallOptions& options) const {
-  v1::ListModelsResponse response;
-  connection_->Call(options, [&](grpc::ClientContext& context) {
-    grpc::TemplatedGenericStub<v1::ListModelsRequest, v1::ListModelsResponse> stub(
-        connection_->channel());
-    grpc::CompletionQueue queue;
-    const auto call =
-        stub.PrepareUnaryCall(&context, "/cuboid.v1.Inference/ListModels", {}, &queue);
-    call->StartCall();
-    grpc::Status status;
-    call->Finish(&response, &status, &status);
-    void* tag = nullptr;
-    bool ok = false;
-    queue.Next(&tag, &ok);
-    return status;
-  });
+  const auto response = UnaryCall<v1::ListModelsResponse>(
+      *connection_, "/cuboid.v1.Inference/ListModels", v1::ListModelsRequest(), options);
   std::vector<ModelInfo> models;
   for (const v1::ModelInfo& model : response.models()) {
     models.push_back({model.name(), model.version(), model.platform(), model.ready(),

@@ -1,0 +1,48 @@
+// The subcommands, apart from their flags. Each throws cuboid::Error.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/cli/job.h"
+#include "client/client.h"
+#include "client/load/generator.h"
+#include "client/load/report.h"
+
+namespace cuboid::client {
+
+struct ServerOptions {
+  ClientOptions client;
+  CallOptions call;
+};
+
+struct RunCommand {
+  JobOptions job;
+  std::string input;
+  std::vector<std::string> outputs;  // FILE or NAME=FILE
+  std::string preview;
+  bool quiet = false;
+};
+
+struct LoadCommand {
+  JobOptions job;
+  std::string input;
+  std::vector<std::string> shapes;  // SHAPE or NAME=SHAPE
+  std::string api = "stream";
+  int connections = 1;
+  bool check = false;
+  std::vector<int> concurrencies = {1};
+  std::vector<double> rates;
+  Schedule schedule;
+  Thresholds thresholds;
+  std::string json;
+  std::string report;
+};
+
+void Run(const ServerOptions& server, const RunCommand& command);
+void PrintModels(const ServerOptions& server);
+void CheckHealth(const ServerOptions& server);
+// Returns whether every threshold was met.
+bool Load(const ServerOptions& server, const LoadCommand& command);
+
+}  // namespace cuboid::client

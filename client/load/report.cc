@@ -1,0 +1,141 @@
+#include "client/load/report.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+namespace cuboid::client {
+namespace {
+
+Distribution Measured(const Stage& stage, float Sample::*field) {
+  std::vector<float> values;
+  for (const Sample& sample : stage.samples) {
+    if (sample.start_seconds >= 0) values.push_back(sample.*field);
+  }
+  return Distribution(std::move(values));
+}
+
+}  // namespace
+
+Distribution::Distribution(std::vector<float> values) : sorted_(std::move(values)) {
+  std::sort(sorted_.begin(), sorted_.end());
+}
+
+double Distribution::Percentile(double percent) const {
+  if (sorted_.empty()) return NAN;
+  // 99.9% of 1000 must not round up to rank 1000.
+  const double rank = std::ceil(percent / 100 * static_cast<double>(size()) - 1e-6);
+  return sorted_[std::clamp<size_t>(static_cast<size_t>(rank), 1, size()) - 1];
+}
+
+double Distribution::Mean() const {
+  if (sorted_.empty()) return NAN;
+  return std::accumulate(sorted_.begin(), sorted_.end(), 0.0) / static_cast<double>(size());
+}
+
+double Summary::error_rate() const {
+  return requests == 0 ? 0 : static_cast<double>(errors) / static_cast<double>(requests);
+}
+
+Summary Summarize(const Stage& stage) {
+  Summary summary{.schedule = stage.schedule,
+                  .counts = stage.counts,
+                  .first_messages = stage.first_messages,
+                  .latency = Measured(stage, &Sample::latency_ms),
+                  .first_chunk = Measured(stage, &Sample::first_chunk_ms),
+                  .queue = Measured(stage, &Sample::queue_ms),
+                  .compute = Measured(stage, &Sample::compute_ms)};
+  for (const auto& [status, count] : stage.counts) {
+    summary.requests += count;
+    if (status != kOk) summary.errors += count;
+  }
+  if (stage.schedule.seconds <= 0) return summary;
+
+  // Slices with too few calls would chart only noise.
+  std::vector<std::vector<float>> slices(std::clamp<size_t>(stage.samples.size() / 20, 4, 60));
+  const double length = stage.schedule.seconds / static_cast<double>(slices.size());
+  for (const Sample& sample : stage.samples) {
+    const double end = std::max(sample.start_seconds + sample.latency_ms / 1e3, 0.0);
+    const auto slice = static_cast<size_t>(end / length);
+    if (slice < slices.size()) slices[slice].push_back(sample.latency_ms);
+  }
+  for (std::vector<float>& slice : slices) {
+    const Distribution latency(std::move(slice));
+    const auto count = static_cast<double>(latency.size());
+    summary.timeline.push_back({length * static_cast<double>(summary.timeline.size() + 1),
+                                count / length, latency.Percentile(50), latency.Percentile(99)});
+    summary.throughput += count;
+  }
+  summary.throughput /= stage.schedule.seconds;
+  return summary;
+}
+
+std::vector<std::string> Judge(const std::vector<Summary>& stages, const Thresholds& thresholds) {
+  std::vector<std::string> failures;
+  for (const Summary& stage : stages) {
+    const std::string label = Label(stage.schedule);
+    if (const auto wrong = stage.counts.find(kWrongReply); wrong != stage.counts.end()) {
+      failures.push_back(StrCat(label, ": ", wrong->second, " replies were wrong"));
+    }
+    if (stage.latency.size() == 0) {
+      failures.push_back(label + (stage.requests > 0
+                                      ? ": no call succeeded"
+                                      : ": no call began in the measured time; raise --duration"));
+    }
+    const auto check = [&](const char* flag, std::optional<double> limit, double value, bool most) {
+      if (!limit || !(most ? value > *limit : value < *limit)) return;
+      failures.push_back(
+          StrCat(label, ": measured ", FormatFigure(value), " against ", flag, " ", *limit));
+    };
+    check("--max-p50", thresholds.max_p50_ms, stage.latency.Percentile(50), true);
+    check("--max-p99", thresholds.max_p99_ms, stage.latency.Percentile(99), true);
+    check("--min-throughput", thresholds.min_throughput, stage.throughput, false);
+    check("--max-error-rate", thresholds.max_error_rate, stage.error_rate(), true);
+  }
+  return failures;
+}
+
+double Report::MegabytesPerSecond(const Summary& stage) const {
+  return stage.throughput * static_cast<double>(request_bytes + reply_bytes) / 1e6;
+}
+
+std::string FormatFigure(double value) {
+  if (!std::isfinite(value)) return "-";
+  if (value == 0) return "0";
+  const int decimals = 2 - static_cast<int>(std::floor(std::log10(std::abs(value))));
+  return fmt::format("{:.{}f}", value, std::clamp(decimals, 0, 6));
+}
+
+std::string Headline(const Report& report) {
+  std::string text = StrCat(report.model, " on ", report.server, " (", report.api, " API",
+                            report.checked ? ", replies checked):" : "):");
+  for (const auto& [name, spec] : report.inputs) {
+    text += StrCat(" ", name, " ", spec.type, " ", spec.shape, ",");
+  }
+  for (const auto& [key, value] : report.parameters) text += StrCat(" ", key, "=", value, ",");
+  text.pop_back();
+  return text;
+}
+
+std::vector<std::vector<std::string>> ToTable(const Report& report) {
+  std::vector<std::vector<std::string>> rows = {{"load", "ok", "failed", "calls/s", "MB/s",
+                                                 "p50 ms", "p90", "p99", "p99.9", "first chunk",
+                                                 "queue", "compute"}};
+  const auto percent = [](double share) {
+    return std::isfinite(share) ? fmt::format("{:.0f}%", 100 * share) : "-";
+  };
+  for (const Summary& stage : report.stages) {
+    const auto latency = [&](double at) { return FormatFigure(stage.latency.Percentile(at)); };
+    rows.push_back({Label(stage.schedule), StrCat(stage.requests - stage.errors),
+                    StrCat(stage.errors), FormatFigure(stage.throughput),
+                    FormatFigure(report.MegabytesPerSecond(stage)), latency(50), latency(90),
+                    latency(99), latency(99.9), FormatFigure(stage.first_chunk.Percentile(50)),
+                    percent(stage.queue_share()), percent(stage.compute_share())});
+  }
+  return rows;
+}
+
+}  // namespace cuboid::client

@@ -35,20 +35,3 @@ cuboid_library(cuboid_kernels SOURCES api/*.cc
   PUBLIC cuboid_graph Eigen3::Eigen PRIVATE OpenMP::OpenMP_CXX)
 target_compile_features(cuboid_kernels PUBLIC cxx_std_20)
 add_library(Cuboid::kernels ALIAS cuboid_kernels)
-
-# Only the API's headers and those that they include are installed.
-include(GNUInstallDirs)
-set_target_properties(cuboid_kernels PROPERTIES EXPORT_NAME kernels)
-install(TARGETS cuboid_kernels cuboid_graph cuboid_ops cuboid_simd cuboid_base
-  EXPORT CuboidKernels ARCHIVE COMPONENT library
-  INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/cuboid)
-install(EXPORT CuboidKernels NAMESPACE Cuboid:: COMPONENT library
-  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/Cuboid)
-install(FILES api/CuboidConfig.cmake COMPONENT library
-  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/Cuboid)
-foreach(header api/operations api/eigen base/data_type base/layout base/memory base/shape
-    base/status base/tensor base/text ops/window/geometry simd/isa)
-  cmake_path(GET header PARENT_PATH directory)
-  install(FILES ${header}.h COMPONENT library
-    DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/cuboid/kernels/${directory})
-endforeach()

@@ -1,2 +1,27 @@
+find_package(Threads REQUIRED)
 find_package(Protobuf REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core prometheus-cpp-pull)
+find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
+
 add_subdirectory(models)
+
+cuboid_library(cuboid_schedule SOURCES schedule/*.cc PUBLIC cuboid_graph Threads::Threads)
+
+# Between messages and jobs. It has no gRPC, which keeps it quick to compile and easy to fuzz.
+cuboid_library(cuboid_codec SOURCES rpc/codec/*.cc
+  PUBLIC cuboid_schedule cuboid_models cuboid_v1_proto cuboid_oip_proto)
+
+cuboid_library(cuboid_rpc SOURCES rpc/*.cc
+  PUBLIC cuboid_codec
+  PRIVATE cuboid_health_proto PkgConfig::GRPC ${GRPC_REFLECTION_LIBRARY} PkgConfig::PROMETHEUS
+          spdlog::spdlog nlohmann_json::nlohmann_json)
+target_compile_definitions(cuboid_rpc PUBLIC CUBOID_VERSION="${PROJECT_VERSION}")
+
+add_executable(cuboid-server main.cc)
+target_link_libraries(cuboid-server PRIVATE cuboid_rpc CLI11::CLI11)
+# Option parsing runs once, and compiles several times faster unoptimised.
+target_compile_options(cuboid-server PRIVATE -O0)

@@ -1,0 +1,62 @@
+// One gRPC call as the services see it: messages in, messages out, and a status. Every method is
+// served as a two-way stream, so that even a unary request can be refused before it is read.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/base/status.h"
+#include "server/rpc/codec/wire.h"
+#include "server/schedule/scheduler.h"
+
+namespace cuboid {
+
+// Thread-safe, and never blocks. Once the call has ended, its methods do nothing.
+class Call {
+ public:
+  virtual ~Call() = default;
+
+  // Asks for one message. Until then, flow control holds the client back.
+  virtual void Read() = 0;
+  virtual void Write(Outgoing message) = 0;
+  virtual void WriteAndFinish(Outgoing message) = 0;
+  // A failure drops the messages that have not begun to leave.
+  virtual void Finish(const Error& status) = 0;
+
+  // The value of a request header, or an empty string.
+  virtual std::string Header(const char* name) const = 0;
+};
+
+// Serves one call. These run on the call's network thread and must not block. An Error thrown by
+// any of them ends the call, and comes back to OnClosed.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+
+  virtual void OnStart() = 0;
+  virtual void OnMessage(const Rope& message) = 0;
+  // In place of a message: the client has sent its last.
+  virtual void OnHalfClose() = 0;
+  // All that was written has left.
+  virtual void OnWritten() {}
+  // About ten times a second.
+  virtual void OnTick() {}
+  // Once, and last. The reason means nothing if the handler itself finished the call.
+  virtual void OnClosed(const Error& /*reason*/) {}
+
+  // Whether the message being read may be large. Those calls are ended first if memory runs out.
+  virtual bool expects_large_message() const { return false; }
+};
+
+struct Method {
+  // "/package.Service/Method".
+  std::string path;
+  std::function<std::shared_ptr<Handler>(std::shared_ptr<Call>)> make_handler;
+};
+
+// The methods of one gRPC service.
+using Service = std::vector<Method>;
+
+}  // namespace cuboid

@@ -1,0 +1,15 @@
+// The calls that run a model. Each is a codec around a Job.
+#pragma once
+
+#include <memory>
+
+#include "server/rpc/backend.h"
+#include "server/rpc/call.h"
+
+namespace cuboid {
+
+std::shared_ptr<Handler> MakeRunHandler(Backend& backend, std::shared_ptr<Call> call);
+std::shared_ptr<Handler> MakeInferHandler(Backend& backend, std::shared_ptr<Call> call);
+std::shared_ptr<Handler> MakeStreamInferHandler(Backend& backend, std::shared_ptr<Call> call);
+
+}  // namespace cuboid

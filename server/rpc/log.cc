@@ -1,0 +1,86 @@
+#include "server/rpc/log.h"
+
+#include <spdlog/async_logger.h>
+#include <spdlog/details/thread_pool.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <algorithm>
+#include <cctype>
+#include <memory>
+#include <nlohmann/json.hpp>
+
+namespace cuboid {
+namespace {
+
+// gRPC allows 8 KiB of trailers, and may write a byte as three.
+constexpr size_t kMaxTextBytes = 2000;
+constexpr size_t kQueuedLines = 2048;
+
+struct State {
+  LogFormat format = LogFormat::kText;
+  std::shared_ptr<spdlog::details::thread_pool> writer;
+  std::shared_ptr<spdlog::logger> logger;
+} state;
+
+spdlog::level::level_enum ToSpdlog(LogLevel level) {
+  return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
+}
+
+std::string Quoted(std::string_view text) {
+  const nlohmann::json value = text.size() <= kMaxTextBytes
+                                   ? std::string(text)
+                                   : std::string(text.substr(0, kMaxTextBytes)) + "...";
+  return value.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
+}
+
+bool IsWord(std::string_view text) {
+  return !text.empty() && text.size() <= kMaxTextBytes &&
+         std::all_of(text.begin(), text.end(), [](unsigned char c) {
+           return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
+         });
+}
+
+}  // namespace
+
+Logging::Logging(LogFormat format, LogLevel level) {
+  state.format = format;
+  state.writer = std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
+  state.logger = std::make_shared<spdlog::async_logger>(
+      "cuboid", std::make_shared<spdlog::sinks::stderr_sink_st>(), state.writer,
+      spdlog::async_overflow_policy::overrun_oldest);
+  state.logger->set_level(ToSpdlog(level));
+  state.logger->set_pattern(format == LogFormat::kJson
+                                ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
+                                : "%Y-%m-%dT%H:%M:%S.%eZ %l %v",
+                            spdlog::pattern_time_type::utc);
+}
+
+Logging::~Logging() {
+  state.logger->set_level(spdlog::level::off);
+  state.writer.reset();
+}
+
+void Log(LogLevel level, std::string_view event, std::initializer_list<LogField> fields) {
+  if (!state.logger->should_log(ToSpdlog(level))) return;
+  const bool json = state.format == LogFormat::kJson;
+  std::string line = json ? "\"event\":" + Quoted(event) : std::string(event);
+  for (const auto& [name, value] : fields) {
+    const auto* const text = std::get_if<std::string_view>(&value);
+    if (text != nullptr && text->empty()) continue;
+    line.append(json ? ",\"" : " ").append(name).append(json ? "\":" : "=");
+    if (text == nullptr) {
+      line += std::to_string(std::get<int64_t>(value));
+    } else if (!json && IsWord(*text)) {
+      line += *text;
+    } else {
+      line += Quoted(*text);
+    }
+  }
+  state.logger->log(ToSpdlog(level), line);
+}
+
+std::string Presentable(std::string_view text) {
+  return nlohmann::json::parse(Quoted(text)).get<std::string>();
+}
+
+}  // namespace cuboid

@@ -1,0 +1,34 @@
+// The server's log, on standard error: one line an event, as text or as JSON.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+namespace cuboid {
+
+enum class LogLevel { kDebug, kInfo, kWarning, kError };
+enum class LogFormat { kText, kJson };
+
+using LogField = std::pair<const char*, std::variant<int64_t, std::string_view>>;
+
+// Lines are written by a thread of its own while one of these lives, and dropped if standard error
+// cannot keep up, so that logging never holds up a request.
+class Logging {
+ public:
+  Logging(LogFormat format, LogLevel level);
+  Logging(const Logging&) = delete;
+  Logging& operator=(const Logging&) = delete;
+  ~Logging();
+};
+
+// Users' text belongs in fields, where it is quoted.
+void Log(LogLevel level, std::string_view event, std::initializer_list<LogField> fields = {});
+
+// Valid UTF-8 that is short enough for a status message or a log line.
+std::string Presentable(std::string_view text);
+
+}  // namespace cuboid

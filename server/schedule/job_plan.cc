@@ -1,0 +1,144 @@
+#include "server/schedule/job_plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "server/schedule/inbox.h"
+
+namespace cuboid {
+namespace {
+
+// Inputs that decide a plan are unpacked before the job has any memory.
+constexpr int64_t kMaxDecidingBytes = kChunkBytes;
+// The call itself, and the buffers that the transport keeps for it.
+constexpr int64_t kCallBytes = int64_t{64} << 10;
+// Chunks on their way in: what the transport reads ahead, the inbox, and one being unpacked.
+constexpr int64_t kUploadBytes = 3 * kChunkBytes + Inbox::kFullBytes + 2 * kChunkBytes;
+
+int64_t Footprint(const TensorSpec& spec) { return BufferPool::Footprint(spec.bytes()); }
+
+int64_t OutputBytes(const PlanInfo& info) {
+  int64_t bytes = 0;
+  for (const Port& port : info.outputs) bytes = CheckedAdd(bytes, port.spec.bytes());
+  return bytes;
+}
+
+class Planner {
+ public:
+  Planner(Engine& engine, const JobRequest& request, const Team& team)
+      : engine_(engine), request_(request), team_(team) {
+    const std::vector<std::string> deciding = request.model->ShapeDecidingInputs();
+    question_ = {.parameters = request.parameters, .outputs = request.outputs};
+    for (const JobInput& input : request.inputs) {
+      RequestInput& asked = question_.inputs.emplace_back(RequestInput{input.name, input.spec});
+      if (!input.unpack) {
+        chunked_bytes_ = CheckedAdd(chunked_bytes_, input.spec.bytes());
+        continue;
+      }
+      inline_bytes_ = CheckedAdd(inline_bytes_, Footprint(input.spec));
+      if (std::find(deciding.begin(), deciding.end(), input.name) == deciding.end()) continue;
+      Require(input.spec.bytes() <= kMaxDecidingBytes, "input '", input.name,
+              "' decides a shape, so it may be at most ", ReadableBytes(kMaxDecidingBytes));
+      std::byte* const values = values_.emplace_back(input.spec.bytes()).data();
+      input.unpack(team, values);
+      asked.data = values;
+    }
+  }
+
+  JobPlan Choose() {
+    if (request_.transfer == Transfer::kWhole) return Whole();
+    if (chunked_bytes_ == 0 && request_.message_bytes <= kChunkBytes) {
+      JobPlan small = Whole();
+      if (OutputBytes(small.plan->info()) <= kChunkBytes && Fits(small)) return small;
+    }
+    return Chunked();
+  }
+
+  bool Fits(const JobPlan& job) const { return job.bytes <= engine_.scheduler().capacity(); }
+
+ private:
+  PlanPtr Ask(Transfer transfer, int64_t other_bytes) {
+    question_.options = {transfer, team_.threads, engine_.PlanBudget(other_bytes)};
+    return request_.model->PlanFor(question_, team_);
+  }
+
+  int64_t HeldBytes() const { return kCallBytes + request_.message_bytes + inline_bytes_; }
+
+  JobPlan Whole() {
+    JobPlan job = {.plan = Ask(Transfer::kWhole, HeldBytes()), .whole = true};
+    for (const Port& port : job.plan->info().outputs) {
+      job.result_bytes = CheckedAdd(job.result_bytes, Footprint(port.spec));
+    }
+    const int64_t other_bytes = HeldBytes() + job.result_bytes;
+    job.bytes = other_bytes + job.plan->info().memory_bytes;
+    // The first budget could not allow for the outputs, whose size was unknown.
+    if (!Fits(job) && other_bytes < engine_.scheduler().capacity()) {
+      job.plan = Ask(Transfer::kWhole, other_bytes);
+      job.bytes = other_bytes + job.plan->info().memory_bytes;
+    }
+    return job;
+  }
+
+  JobPlan Chunked() {
+    const int64_t held = HeldBytes() + std::min(kUploadBytes, 2 * chunked_bytes_) +
+                         std::min(kChunkBytes, inline_bytes_);
+    JobPlan job = {.plan = Ask(request_.transfer, held + kMaxBatchesOut * kChunkBytes)};
+    job.batch_bytes = std::min(kChunkBytes, OutputBytes(job.plan->info()));
+    job.result_bytes = kMaxBatchesOut * job.batch_bytes;
+    job.bytes = held + job.result_bytes + job.plan->info().memory_bytes;
+    return job;
+  }
+
+  Engine& engine_;
+  const JobRequest& request_;
+  const Team& team_;
+  PlanRequest question_;
+  std::vector<Buffer> values_;
+  int64_t inline_bytes_ = 0;
+  int64_t chunked_bytes_ = 0;
+};
+
+std::string Advice(const JobRequest& request, const JobPlan& job) {
+  std::string advice;
+  const std::string& reason = job.plan->info().why_not_streamed;
+  if (!reason.empty()) advice = StrCat("It cannot run slab by slab: ", reason, ". ");
+  advice += "Raise --memory-limit";
+  if (job.whole) advice += ", or stream the tensors in chunks with cuboid.v1.Inference/Run";
+  if (request.model->description().platform != "builtin") {
+    advice += request.parameters.contains("window")
+                  ? ", or choose a smaller 'window'"
+                  : ", or set the parameter 'window' (such as 96,96,96) for sliding windows";
+  }
+  return advice;
+}
+
+}  // namespace
+
+JobPlan PlanJob(Engine& engine, const JobRequest& request, const Team& team) {
+  Planner planner(engine, request, team);
+  JobPlan job = planner.Choose();
+  const PlanInfo& info = job.plan->info();
+  if (job.whole && OutputBytes(info) > request.max_reply_bytes) {
+    Fail(StatusCode::kResourceExhausted, "the reply would be ", ReadableBytes(OutputBytes(info)),
+         ", and one message may be at most ", ReadableBytes(request.max_reply_bytes),
+         " (--max-message-size, by default a quarter of --memory-limit and never over 2 GiB). "
+         "The streaming API, cuboid.v1.Inference/Run, has no such limit");
+  }
+  if (!planner.Fits(job)) {
+    Fail(StatusCode::kResourceExhausted, "the request needs ", ReadableBytes(job.bytes),
+         " of memory, and the server has ", ReadableBytes(engine.scheduler().capacity()),
+         " for requests under its limit of ", ReadableBytes(engine.memory().limit), ". ",
+         Advice(request, job));
+  }
+  for (const Port& port : info.inputs) {
+    const auto named = [&](const JobInput& input) { return input.name == port.name; };
+    const auto found = std::find_if(request.inputs.begin(), request.inputs.end(), named);
+    if (found == request.inputs.end()) {
+      Fail(StatusCode::kInternal, "the plan has an input '", port.name, "' that was not sent");
+    }
+    job.request_input.push_back(static_cast<int>(found - request.inputs.begin()));
+  }
+  return job;
+}
+
+}  // namespace cuboid

@@ -1,0 +1,276 @@
+#include "server/schedule/scheduler.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <utility>
+
+namespace cuboid {
+namespace {
+
+// Long enough for a task to make use of the caches that it warms.
+constexpr auto kQuantum = std::chrono::milliseconds(10);
+constexpr auto kIdleAfter = std::chrono::minutes(1);
+// A request this small may wait even when all memory is reserved: the transport's share covers it.
+constexpr int64_t kAlwaysHeld = int64_t{64} << 10;
+
+Error QueueFull(int max_queue) {
+  return {StatusCode::kResourceExhausted,
+          StrCat("the server is busy and its queue of ", max_queue,
+                 " requests is full; retry later, or raise --max-queue")};
+}
+
+Error NoRoomToWait(int64_t bytes, int64_t reserved, int64_t capacity) {
+  return {StatusCode::kResourceExhausted,
+          StrCat("the server is busy and has no room for this request's ", ReadableBytes(bytes),
+                 ": ", ReadableBytes(reserved), " of ", ReadableBytes(capacity),
+                 " are in use; retry later, or raise --memory-limit")};
+}
+
+}  // namespace
+
+std::string ReadableBytes(int64_t bytes) {
+  if (bytes < 1024) return StrCat(bytes, " bytes");
+  constexpr std::array kUnits = {" KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
+  size_t unit = 0;
+  double value = static_cast<double>(bytes) / 1024;
+  for (; value >= 1024; value /= 1024) ++unit;
+  return StrCat(std::fixed, std::setprecision(1), value, kUnits[unit]);
+}
+
+Error AsError(const std::exception& exception) {
+  if (const auto* error = dynamic_cast<const Error*>(&exception)) return *error;
+  if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr) {
+    return {StatusCode::kResourceExhausted, "the server ran out of memory"};
+  }
+  return {StatusCode::kInternal, exception.what()};
+}
+
+Task::~Task() { scheduler_.KeepOnly(*this, 0); }
+
+Scheduler::Scheduler(SchedulerOptions options) : options_(std::move(options)) {
+  for (int i = 0; i < options_.workers; ++i) workers_.emplace_back([this] { Work(); });
+}
+
+Scheduler::~Scheduler() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    const Error reason(StatusCode::kUnavailable, "the server is shutting down");
+    for (const auto& entry : tasks_) CancelLocked(*entry.first, reason);
+  }
+  work_available_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Scheduler::RequireRoomInQueue() const {
+  const std::scoped_lock lock(mutex_);
+  RequireRoomLocked();
+}
+
+void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes) {
+  {
+    const std::scoped_lock lock(mutex_);
+    RequireRoomLocked();
+    if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > capacity()) {
+      throw NoRoomToWait(held_bytes, reserved_, capacity());
+    }
+    ReserveLocked(*task, held_bytes);
+    task->queued_since_ = Clock::now();
+    MakeReadyLocked(*task);
+    Task* const key = task.get();
+    tasks_.emplace(key, std::move(task));
+  }
+  work_available_.notify_one();
+}
+
+void Scheduler::Wake(Task& task) {
+  {
+    const std::scoped_lock lock(mutex_);
+    task.woken_ = task.state_ == Task::State::kRunning;
+    if (task.state_ != Task::State::kAsleep) return;
+    task.queued_since_ = Clock::now();
+    MakeReadyLocked(task);
+  }
+  work_available_.notify_one();
+}
+
+void Scheduler::Cancel(Task& task, const Error& reason) {
+  const std::scoped_lock lock(mutex_);
+  CancelLocked(task, reason);
+  AdmitLocked();
+}
+
+bool Scheduler::TryReserve(Task& task, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (reserved_ + bytes > capacity()) return false;
+  ReserveLocked(task, task.reserved_ + bytes);
+  return true;
+}
+
+void Scheduler::KeepOnly(Task& task, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  ReserveLocked(task, std::min(task.reserved_, bytes));
+  AdmitLocked();
+}
+
+Scheduler::Load Scheduler::load() const {
+  const std::scoped_lock lock(mutex_);
+  const int64_t queued = std::ssize(ready_) + std::ssize(waiting_);
+  return {.queued = queued, .active = std::ssize(tasks_) - queued, .reserved_bytes = reserved_};
+}
+
+void Scheduler::Work() {
+  pthread_setname_np(pthread_self(), "cuboid-worker");
+  const auto has_work = [this] { return stopping_ || !ready_.empty(); };
+  std::unique_lock lock(mutex_);
+  while (true) {
+    if (!work_available_.wait_for(lock, kIdleAfter, has_work)) {
+      if (tasks_.empty() && options_.on_idle) {
+        lock.unlock();
+        options_.on_idle();
+        lock.lock();
+      }
+      work_available_.wait(lock, has_work);
+    }
+    if (ready_.empty()) return;
+
+    Task& task = *ready_.begin()->second;
+    ready_.erase(ready_.begin());
+    const Clock::time_point start = Clock::now();
+    task.state_ = Task::State::kRunning;
+    task.woken_ = false;
+    task.time_queued_ += start - task.queued_since_;
+    virtual_time_ = std::max(virtual_time_, task.virtual_time_);
+    ++running_;
+    lock.unlock();
+    const Task::Next next = RunTurn(task);
+    lock.lock();
+    task.queued_since_ = Clock::now();
+    const Clock::duration spent = task.queued_since_ - start;
+    task.virtual_time_ += spent;
+    virtual_time_ += spent / (running_ + std::ssize(ready_));
+    --running_;
+
+    if (next.kind == Task::Next::kFinished) {
+      task.state_ = Task::State::kFinished;
+      std::shared_ptr<Task> finished = std::move(tasks_.extract(&task).mapped());
+      lock.unlock();
+      finished.reset();
+      lock.lock();
+    } else if (task.cancelled_ || next.kind == Task::Next::kContinue ||
+               (next.kind == Task::Next::kWaitForWake && task.woken_)) {
+      MakeReadyLocked(task);
+    } else if (next.kind == Task::Next::kWaitForMemory) {
+      WaitForMemoryLocked(task, next.bytes);
+    } else {
+      task.state_ = Task::State::kAsleep;
+    }
+  }
+}
+
+Task::Next Scheduler::RunTurn(Task& task) {
+  const Team team = {options_.threads_per_worker, &task.cancelled_};
+  const Clock::time_point end = Clock::now() + kQuantum;
+  while (true) {
+    Task::Next next = task.Advance(team);
+    if (next.kind == Task::Next::kWaitForMemory) {
+      // With nobody to overtake, a task that fits keeps its turn.
+      const std::scoped_lock lock(mutex_);
+      if (waiting_.empty() && reserved_ - task.reserved_ + next.bytes <= capacity()) {
+        ReserveLocked(task, next.bytes);
+        next.kind = Task::Next::kContinue;
+      }
+    }
+    if (next.kind != Task::Next::kContinue || Clock::now() >= end) return next;
+  }
+}
+
+void Scheduler::RequireRoomLocked() const {
+  const int64_t wanting = running_ + std::ssize(ready_) + std::ssize(waiting_);
+  if (wanting >= int64_t{options_.workers} + options_.max_queue) {
+    throw QueueFull(options_.max_queue);
+  }
+}
+
+// A task that is new, or has slept, starts level with the others: it runs soon, without any
+// credit for the time that it was away.
+void Scheduler::MakeReadyLocked(Task& task) {
+  task.state_ = Task::State::kReady;
+  task.virtual_time_ = std::max(task.virtual_time_, virtual_time_ - kQuantum);
+  if (task.cancelled_) task.virtual_time_ = {};
+  ready_.emplace(task.virtual_time_, &task);
+}
+
+void Scheduler::CancelLocked(Task& task, const Error& reason) {
+  if (task.cancelled_) return;
+  task.cancellation_ = std::make_unique<Error>(reason);
+  task.cancelled_ = true;
+  if (task.state_ == Task::State::kReady) {
+    std::erase_if(ready_, [&](const auto& entry) { return entry.second == &task; });
+  } else if (task.state_ == Task::State::kWaitingForMemory) {
+    waiting_.remove(&task);
+  } else if (task.state_ == Task::State::kAsleep) {
+    task.queued_since_ = Clock::now();
+  } else {
+    return;
+  }
+  MakeReadyLocked(task);
+  work_available_.notify_one();
+}
+
+void Scheduler::WaitForMemoryLocked(Task& task, int64_t bytes) {
+  task.state_ = Task::State::kWaitingForMemory;
+  task.wanted_ = bytes;
+  waiting_.push_back(&task);
+  AdmitLocked();
+  if (std::ssize(waiting_) > options_.max_queue) {
+    CancelLocked(*waiting_.back(), QueueFull(options_.max_queue));
+  }
+}
+
+// Oldest first. A later task may jump the queue only into memory that the oldest will not need,
+// so small requests pass a large one without ever delaying it.
+void Scheduler::AdmitLocked() {
+  if (waiting_.empty()) return;
+  const int64_t room = capacity();
+  for (auto position = waiting_.begin(); position != waiting_.end();) {
+    Task& task = **position;
+    const bool jumps = position != waiting_.begin();
+    if (reserved_ - task.reserved_ + task.wanted_ > room ||
+        (jumps && reserved_by_jumpers_ + task.wanted_ + waiting_.front()->wanted_ > room)) {
+      ++position;
+      continue;
+    }
+    ReserveLocked(task, task.wanted_);
+    task.jumped_queue_ = jumps;
+    if (jumps) reserved_by_jumpers_ += task.reserved_;
+    position = waiting_.erase(position);
+    MakeReadyLocked(task);
+    work_available_.notify_one();
+  }
+
+  // Waiting tasks hold their own messages. The newest go if those would keep the oldest out for
+  // ever, and the oldest itself if a model that was loaded meanwhile has taken its room.
+  int64_t committed = 0;
+  for (auto position = waiting_.begin(); position != waiting_.end();) {
+    const bool oldest = position == waiting_.begin();
+    Task& task = **position++;
+    const int64_t bytes = oldest ? task.wanted_ : task.reserved_;
+    if (committed + bytes <= room) {
+      committed += bytes;
+    } else {
+      CancelLocked(task, NoRoomToWait(task.wanted_, reserved_, room));
+    }
+  }
+}
+
+void Scheduler::ReserveLocked(Task& task, int64_t bytes) {
+  reserved_ += bytes - task.reserved_;
+  if (task.jumped_queue_) reserved_by_jumpers_ += bytes - task.reserved_;
+  task.reserved_ = bytes;
+}
+
+}  // namespace cuboid

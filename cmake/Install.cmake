@@ -25,7 +25,7 @@ foreach(header api/operations api/eigen base/box base/data_type base/layout base
 endforeach()
 
 if(CUBOID_SERVICE)
-  install(TARGETS cuboid_cli COMPONENT programs)
+  install(TARGETS cuboid-server cuboid_cli COMPONENT programs)
   install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/cuboid RENAME copyright
     COMPONENT programs)
   cuboid_install_library(client cuboid_v1_proto)

@@ -16,12 +16,12 @@ BIN_DIR = Path(os.environ.get("CUBOID_BIN_DIR", ROOT / "build" / "bin")).resolve
 class Server:
     """A cuboid-server on a free loopback port, unless the flags give --listen."""
 
-    def __init__(self, flags, log_path, env=None):
+    def __init__(self, flags, log_path, env=None, program=BIN_DIR / "cuboid-server"):
         self._log_path = log_path
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("CUBOID_")}
         with log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [BIN_DIR / "cuboid-server", *map(str, flags)],
+                [program, *map(str, flags)],
                 stdout=log,
                 stderr=log,
                 env={**inherited, "CUBOID_LISTEN": "127.0.0.1:0", **(env or {})},
@@ -73,8 +73,8 @@ class Server:
 def _servers(tmp_path_factory):
     servers = []
 
-    def start(*flags, env=None):
-        servers.append(Server(flags, tmp_path_factory.mktemp("server") / "log", env))
+    def start(*flags, **options):
+        servers.append(Server(flags, tmp_path_factory.mktemp("server") / "log", **options))
         return servers[-1]
 
     yield start

@@ -1,0 +1,31 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t cuboid .
+ARG BASE_IMAGE=debian:12-slim
+
+FROM ${BASE_IMAGE} AS build
+ENV DEBIAN_FRONTEND=noninteractive
+COPY scripts/lib/build-packages.txt /tmp/
+RUN apt-get update \
+ && xargs apt-get install -y --no-install-recommends ccache dpkg-dev file </tmp/build-packages.txt
+WORKDIR /src
+COPY . .
+RUN --mount=type=cache,target=/root/.cache/ccache \
+    cmake --preset release -DCUBOID_TESTS=OFF \
+ && cmake --build --preset release --parallel "$(nproc)" \
+ && cpack --config build/CPackConfig.cmake -B /packages
+
+FROM ${BASE_IMAGE}
+RUN --mount=type=bind,from=build,source=/packages,target=/mnt \
+    apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /mnt/cuboid_*.deb \
+ && apt-get clean \
+ && rm -rf /var/lib/apt/lists/* \
+ && mkdir /models
+
+# Every flag of cuboid-server can be set in this way.
+ENV CUBOID_LISTEN=0.0.0.0:8001 CUBOID_MODEL_DIR=/models
+VOLUME /models
+EXPOSE 8001
+USER 65532:65532
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
+  CMD cuboid health --server "127.0.0.1:${CUBOID_LISTEN##*:}"
+CMD ["cuboid-server"]

@@ -16,7 +16,7 @@
 #include "server/rpc/log.h"
 #include "server/rpc/server.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 constexpr const char* kExamples = R"(Every flag is also an environment variable, as shown. Examples:
@@ -148,10 +148,10 @@ int Main(int argc, char** argv) {
 }
 
 }  // namespace
-}  // namespace cuboid
+}  // namespace cuboid::server
 
 int main(int argc, char** argv) try {
-  return cuboid::Main(argc, argv);
+  return cuboid::server::Main(argc, argv);
 } catch (const std::exception& error) {
   std::cerr << "cuboid-server: " << error.what() << '\n';
   return EXIT_FAILURE;

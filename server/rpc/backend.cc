@@ -12,7 +12,7 @@
 #include "server/rpc/catalog.h"
 #include "server/rpc/inference.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 using HealthRequest = grpc::health::v1::HealthCheckRequest;
@@ -199,4 +199,4 @@ std::vector<Service> MakeServices(Backend& backend) {
            {health + "Watch", make_watch}}};
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -11,7 +11,7 @@
 #include "server/rpc/metrics.h"
 #include "server/schedule/engine.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 struct Backend {
   // Throws UNAUTHENTICATED unless the call has one of the tokens, or there are none.
@@ -34,4 +34,4 @@ struct Backend {
 // Both protocols, and gRPC's health service.
 std::vector<Service> MakeServices(Backend& backend);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

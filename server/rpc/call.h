@@ -11,7 +11,7 @@
 #include "server/rpc/codec/wire.h"
 #include "server/schedule/scheduler.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // Thread-safe, and never blocks. Once the call has ended, its methods do nothing.
 class Call {
@@ -59,4 +59,4 @@ struct Method {
 // The methods of one gRPC service.
 using Service = std::vector<Method>;
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -5,7 +5,7 @@
 
 #include "server/rpc/log.h"
 
-namespace cuboid::catalog {
+namespace cuboid::server::catalog {
 namespace {
 
 using Sizes = google::protobuf::RepeatedField<int64_t>;
@@ -203,4 +203,4 @@ inference::RepositoryModelUnloadResponse RepositoryModelUnload(
   return {};
 }
 
-}  // namespace cuboid::catalog
+}  // namespace cuboid::server::catalog

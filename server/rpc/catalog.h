@@ -5,7 +5,7 @@
 #include "inference/grpc_service.pb.h"
 #include "server/rpc/backend.h"
 
-namespace cuboid::catalog {
+namespace cuboid::server::catalog {
 
 v1::ListModelsResponse ListModels(Backend& backend, const v1::ListModelsRequest& request);
 
@@ -30,4 +30,4 @@ inference::RepositoryModelLoadResponse RepositoryModelLoad(
 inference::RepositoryModelUnloadResponse RepositoryModelUnload(
     Backend& backend, const inference::RepositoryModelUnloadRequest& request);
 
-}  // namespace cuboid::catalog
+}  // namespace cuboid::server::catalog

@@ -8,7 +8,7 @@
 
 #include "server/rpc/log.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 // A message may take its stall timeout, and a second more for each of these.
@@ -199,4 +199,4 @@ void GrpcCall::SendNext(std::unique_lock<std::mutex> lock) {
   }
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

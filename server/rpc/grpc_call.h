@@ -14,7 +14,7 @@
 
 #include "server/rpc/call.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // Besides those of Call, its methods belong to the thread that serves its completion queue.
 class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall> {
@@ -88,4 +88,4 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   bool is_done_ = false;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -9,7 +9,7 @@
 #include "server/rpc/codec/run_codec.h"
 #include "server/rpc/log.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 constexpr const char* kOwnService = "cuboid.v1";
@@ -288,4 +288,4 @@ std::shared_ptr<Handler> MakeStreamInferHandler(Backend& backend, std::shared_pt
   return std::make_shared<StreamInferHandler>(backend, std::move(call), kOpenService);
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

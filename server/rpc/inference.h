@@ -6,10 +6,10 @@
 #include "server/rpc/backend.h"
 #include "server/rpc/call.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 std::shared_ptr<Handler> MakeRunHandler(Backend& backend, std::shared_ptr<Call> call);
 std::shared_ptr<Handler> MakeInferHandler(Backend& backend, std::shared_ptr<Call> call);
 std::shared_ptr<Handler> MakeStreamInferHandler(Backend& backend, std::shared_ptr<Call> call);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

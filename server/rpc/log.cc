@@ -9,7 +9,7 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 // gRPC allows 8 KiB of trailers, and may write a byte as three.
@@ -83,4 +83,4 @@ std::string Presentable(std::string_view text) {
   return nlohmann::json::parse(Quoted(text)).get<std::string>();
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -8,7 +8,7 @@
 #include <utility>
 #include <variant>
 
-namespace cuboid {
+namespace cuboid::server {
 
 enum class LogLevel { kDebug, kInfo, kWarning, kError };
 enum class LogFormat { kText, kJson };
@@ -31,4 +31,4 @@ void Log(LogLevel level, std::string_view event, std::initializer_list<LogField>
 // Valid UTF-8 that is short enough for a status message or a log line.
 std::string Presentable(std::string_view text);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

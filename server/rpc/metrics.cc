@@ -11,7 +11,7 @@
 
 #include "server/schedule/host.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 using Counters = prometheus::Family<prometheus::Counter>;
@@ -152,4 +152,4 @@ ModelTotals Metrics::Totals(const std::string& model, const std::string& version
   return found == totals_.end() ? ModelTotals() : found->second;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -12,7 +12,7 @@
 #include "server/schedule/engine.h"
 #include "server/schedule/job.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // "RESOURCE_EXHAUSTED".
 const char* Name(StatusCode code);
@@ -60,4 +60,4 @@ class Metrics {
   std::map<std::pair<std::string, std::string>, ModelTotals> totals_;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

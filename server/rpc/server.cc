@@ -14,7 +14,7 @@
 #include "server/rpc/transport.h"
 #include "server/schedule/host.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
@@ -131,4 +131,4 @@ void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
   Log(LogLevel::kInfo, "stopping", {{"unfinished_calls", backend.inference_calls.load()}});
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

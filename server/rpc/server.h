@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-namespace cuboid {
+namespace cuboid::server {
 
 // One member for each flag. Zero or empty stands for the default, or for "off".
 struct ServerOptions {
@@ -36,4 +36,4 @@ using WaitForStop = std::function<bool(int64_t milliseconds)>;
 // is asked again. Throws an Error if it cannot start.
 void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

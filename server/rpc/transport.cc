@@ -22,7 +22,7 @@
 #include "server/rpc/grpc_call.h"
 #include "server/rpc/log.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 using std::chrono::milliseconds;
@@ -39,7 +39,7 @@ constexpr int64_t kUploadBytesPerMillisecond = int64_t{4} << 20;
 // Registers a service's methods as generated code would, but with raw messages.
 class RawService final : public grpc::Service {
  public:
-  explicit RawService(const cuboid::Service& methods) {
+  explicit RawService(const server::Service& methods) {
     for (int i = 0; i < std::ssize(methods); ++i) {
       AddMethod(new grpc::internal::RpcServiceMethod(
           methods[i].path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
@@ -282,4 +282,4 @@ Transport::~Transport() = default;
 
 int Transport::port() const { return implementation_->port(); }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -9,7 +9,7 @@
 #include "server/rpc/call.h"
 #include "server/schedule/engine.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 struct TransportOptions {
   std::string address;
@@ -38,4 +38,4 @@ class Transport {
   std::unique_ptr<Implementation> implementation_;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -7,7 +7,7 @@
 
 #include "server/schedule/host.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
@@ -74,4 +74,4 @@ bool Engine::UploadsTakeMemory() const {
   return static_cast<int64_t>(heap.uordblks + heap.hblkhd) > memory().transport;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -10,7 +10,7 @@
 #include "kernels/simd/isa.h"
 #include "server/schedule/scheduler.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // How the limit on the whole process is divided.
 struct MemoryShares {
@@ -67,4 +67,4 @@ class Engine {
   Scheduler scheduler_;  // Last, so that its jobs end before the caches do.
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 namespace fs = std::filesystem;
@@ -98,4 +98,4 @@ int64_t AvailableMemory(const fs::path& root) {
 
 int64_t ResidentBytes() { return ReadNumbers("/proc/self/statm")[1] * sysconf(_SC_PAGESIZE); }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

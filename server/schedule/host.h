@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 
-namespace cuboid {
+namespace cuboid::server {
 
 // The CPUs in the affinity mask, or the cgroup's quota if that is less. A quota is rounded down,
 // because a team that is throttled waits at every barrier. `root` holds proc/ and sys/.
@@ -16,4 +16,4 @@ int64_t AvailableMemory(const std::filesystem::path& root = "/");
 // The memory that this process has in RAM now.
 int64_t ResidentBytes();
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 // The smallest chunk can keep one of the transport's read buffers alive.
@@ -68,4 +68,4 @@ Clock::duration Inbox::time_starved() const {
   return starved_since_ ? Clock::now() - *starved_since_ : Clock::duration();
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -8,7 +8,7 @@
 
 #include "server/schedule/job.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // Thread-safe.
 class Inbox {
@@ -49,4 +49,4 @@ class Inbox {
   std::optional<Clock::time_point> starved_since_;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

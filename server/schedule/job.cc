@@ -11,7 +11,7 @@
 #include "server/schedule/inbox.h"
 #include "server/schedule/job_plan.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 using Buffers = std::vector<std::shared_ptr<Buffer>>;
@@ -308,4 +308,4 @@ std::shared_ptr<Job> Job::Submit(Engine& engine, JobRequest request,
   return job;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -16,7 +16,7 @@
 #include "server/models/model.h"
 #include "server/schedule/scheduler.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // Writes elements that are still in their wire format, row-major. It runs on a worker.
 using Unpack = std::function<void(const Team& team, std::byte* target)>;
@@ -111,4 +111,4 @@ class Job {
   virtual Clock::duration time_starved() const = 0;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -5,7 +5,7 @@
 
 #include "server/schedule/inbox.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 // Inputs that decide a plan are unpacked before the job has any memory.
@@ -141,4 +141,4 @@ JobPlan PlanJob(Engine& engine, const JobRequest& request, const Team& team) {
   return job;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -7,7 +7,7 @@
 #include "server/schedule/engine.h"
 #include "server/schedule/job.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // How many batches of results may be on their way out before a job pauses.
 inline constexpr int kMaxBatchesOut = 3;
@@ -28,4 +28,4 @@ struct JobPlan {
 // Throws the model's errors, and RESOURCE_EXHAUSTED if the job could never run.
 JobPlan PlanJob(Engine& engine, const JobRequest& request, const Team& team);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -7,7 +7,7 @@
 #include <iomanip>
 #include <utility>
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 // Long enough for a task to make use of the caches that it warms.
@@ -273,4 +273,4 @@ void Scheduler::ReserveLocked(Task& task, int64_t bytes) {
   task.reserved_ = bytes;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

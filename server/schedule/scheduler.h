@@ -17,7 +17,7 @@
 #include "kernels/base/parallel.h"
 #include "kernels/base/status.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 using Clock = std::chrono::steady_clock;
 
@@ -138,4 +138,4 @@ class Scheduler {
   std::vector<std::thread> workers_;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

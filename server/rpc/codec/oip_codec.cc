@@ -5,7 +5,7 @@
 
 #include "inference/grpc_service.pb.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 using inference::InferParameter;
@@ -130,4 +130,4 @@ Outgoing EncodeStreamError(const std::string& id, const std::string& message) {
   return Outgoing(response);
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -5,7 +5,7 @@
 
 #include "server/rpc/codec/request.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // Throws INVALID_ARGUMENT. `request` has the model's name and the id as soon as they are known.
 void DecodeInferRequest(const Rope& message, DecodedRequest& request);
@@ -17,4 +17,4 @@ Outgoing EncodeInferResponse(const std::string& model, const std::string& versio
 Outgoing EncodeStreamResponse(const Outgoing& infer_response);
 Outgoing EncodeStreamError(const std::string& id, const std::string& message);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace cuboid {
+namespace cuboid::server {
 
 JobInput& AddInput(JobRequest& job, const std::string& name, TensorSpec spec) {
   for (const JobInput& earlier : job.inputs) {
@@ -31,4 +31,4 @@ Unpack RawElements(const std::string& name, const TensorSpec& spec, const Rope& 
   };
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -7,7 +7,7 @@
 #include "server/rpc/codec/wire.h"
 #include "server/schedule/job.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 struct DecodedRequest {
   std::string model;
@@ -31,4 +31,4 @@ inline int64_t Microseconds(Clock::duration time) {
   return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

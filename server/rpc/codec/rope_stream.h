@@ -8,7 +8,7 @@
 
 #include "server/rpc/codec/wire.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 class RopeStream final : public google::protobuf::io::ZeroCopyInputStream {
  public:
@@ -35,4 +35,4 @@ class RopeStream final : public google::protobuf::io::ZeroCopyInputStream {
   int64_t position_ = 0;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

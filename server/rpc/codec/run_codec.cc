@@ -6,7 +6,7 @@
 
 #include "cuboid/v1/cuboid.pb.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 // The value of the one field of a RunRequest, which has to be `part`.
@@ -177,4 +177,4 @@ Outgoing EncodeRunEnd(const std::string& version, const JobResult& result) {
   return WithChunks(response, result.whole);
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

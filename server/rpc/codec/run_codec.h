@@ -6,7 +6,7 @@
 
 #include "server/rpc/codec/request.h"
 
-namespace cuboid {
+namespace cuboid::server {
 
 // Throws INVALID_ARGUMENT. `request` has the model's name and the id as soon as they are known.
 void DecodeRunHeader(const Rope& message, DecodedRequest& request);
@@ -34,4 +34,4 @@ Outgoing EncodeChunks(const OutputBatch& batch);
 // The summary, and for a job that ran whole also its acceptance and results.
 Outgoing EncodeRunEnd(const std::string& version, const JobResult& result);
 
-}  // namespace cuboid
+}  // namespace cuboid::server

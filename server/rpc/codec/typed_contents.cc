@@ -11,7 +11,7 @@
 #include "server/rpc/codec/request.h"
 #include "server/rpc/codec/rope_stream.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 using google::protobuf::io::CodedInputStream;
@@ -129,4 +129,4 @@ Unpack TypedElements(const std::string& name, const TensorSpec& spec, const Rope
   return input;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

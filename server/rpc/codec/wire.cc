@@ -16,7 +16,7 @@
 #include "server/rpc/codec/rope_stream.h"
 #include "server/schedule/scheduler.h"
 
-namespace cuboid {
+namespace cuboid::server {
 namespace {
 
 namespace io = google::protobuf::io;
@@ -164,4 +164,4 @@ void Outgoing::Append(std::string_view encoded, Bytes data) {
   parts_.back().data = data;
 }
 
-}  // namespace cuboid
+}  // namespace cuboid::server

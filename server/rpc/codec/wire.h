@@ -17,7 +17,7 @@ namespace google::protobuf {
 class MessageLite;
 }
 
-namespace cuboid {
+namespace cuboid::server {
 
 // The most that a message may hold besides tensor data. Parsed, it can take fifty times as much.
 inline constexpr int64_t kMaxEnvelopeBytes = int64_t{64} << 10;
@@ -98,4 +98,4 @@ class Outgoing {
   std::shared_ptr<const void> memory_;
 };
 
-}  // namespace cuboid
+}  // namespace cuboid::server

@@ -31,7 +31,7 @@ ValueId AddConv(Graph& graph, ValueId input, ValueId filter, std::optional<Value
   filter = CastTo(graph, filter, working);
   const OperatorPtr conv =
       working == DataType::kFp64
-          ? PlanConvFp64(graph.spec(input), graph.spec(filter), options, relu)
+          ? PlanConvFp64(graph.machine(), graph.spec(input), graph.spec(filter), options, relu)
           : PlanConv(graph.machine(), graph.spec(input), graph.spec(filter), options);
   const int64_t channels = ChannelCount(conv->output().shape);
   if (bias) {

@@ -126,6 +126,14 @@ class Operator {
     return std::min(begin + std::clamp<int64_t>(affordable, 1, wanted), PlaneCount(output_.shape));
   }
 
+  // Moves `end` back to a multiple of `granule` planes into its batch entry, or to the entry's end,
+  // but keeps one granule.
+  int64_t SlabEndOnGranule(int64_t begin, int64_t end, int64_t granule) const {
+    const int64_t depth = output_.shape[1];
+    return std::max(end - end % depth % granule,
+                    std::min(begin + granule, RoundUp(begin + 1, depth)));
+  }
+
  private:
   TensorSpec output_;
 };

@@ -15,11 +15,11 @@ class Pool : public WindowOperator {
   Pool(const Machine& machine, const WindowGeometry& geometry, const TensorSpec& input,
        const PoolOptions& options)
       : WindowOperator(
-            geometry, {input.type, geometry.OutputShape(input.shape[4])}, 1,
+            machine, geometry, {input.type, geometry.OutputShape(input.shape[4])}, 1,
             static_cast<double>(geometry.taps()) * static_cast<double>(CeilDiv(input.shape[4], 8))),
         options_(options),
         channels_(input.shape[4]),
-        kernels_(KernelsFor<WindowKernels>(machine.isa)) {
+        kernels_(KernelsFor<ChannelwiseKernels>(machine.isa)) {
     Require(options.count_include_pad || EveryWindowMeetsTheInput(),
             "the padding is so large that a window lies wholly on it");
   }
@@ -63,7 +63,7 @@ class Pool : public WindowOperator {
 
   PoolOptions options_;
   int64_t channels_;
-  const WindowKernels& kernels_;
+  const ChannelwiseKernels& kernels_;
 };
 
 }  // namespace

@@ -13,6 +13,8 @@ namespace cuboid {
 struct NarrowTaps {
   const float* input;
   const float* weights;
+  // A row of interleaved voxels to fetch meanwhile, for the next output row.
+  Voxels<const float> wanted;
 };
 
 // One output row. All rows that the kernels read or write have `channel_stride` floats for each

@@ -96,11 +96,16 @@ constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 template <int kOutputs, int kVectors>
 HWY_NOINLINE void ConvolveTile(const NarrowRow& row, const OutputPlane& plane, int64_t channel,
                                int64_t voxel) {
+  constexpr int kLines = (kVectors * kLanes + kLineFloats - 1) / kLineFloats;
   Vector sum[kOutputs][kVectors];
   CUBOID_UNROLL for (auto& sums : sum) { CUBOID_UNROLL for (Vector& value : sums) value = Zeros(); }
   for (int64_t r = 0; r < row.tap_row_count; ++r) {
     const float* weights = row.tap_rows[r].weights + channel;
+    const auto [wanted, wanted_stride] = row.tap_rows[r].wanted;
     for (int64_t input = 0; input < row.inputs; ++input) {
+      CUBOID_UNROLL for (int line = 0; line < kLines; ++line) {
+        Prefetch<2>(wanted, voxel * wanted_stride + input * kVectors * kLanes + line * kLineFloats);
+      }
       const float* from = row.tap_rows[r].input + input * row.channel_stride + voxel;
       for (int64_t tap = 0; tap < row.taps; ++tap, weights += row.outputs) {
         Vector x[kVectors];

@@ -4,6 +4,7 @@
 // inside the input, and lists only those taps.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/base/shape.h"
@@ -38,18 +39,49 @@ struct WindowRegion {
   int64_t padded_taps;
 };
 
-struct WindowKernels {
+// Two output planes that come from four transformed input planes, by F(2, 3) along the depth.
+struct PlanePair {
+  // From one point to the next, in the input and among the filter's taps.
+  int64_t input_step;
+  int64_t tap_step;
+  const OutputPlane* planes;
+  int64_t plane_count;
+};
+
+struct DirectKernels {
+  // Computes output channels `channels` from `input_channels` channels at `input`.
+  using Convolve = void (*)(const WindowRegion& region, const float* input, int64_t input_channels,
+                            const float* weights, Range channels, const OutputPlane& plane);
+
   int lanes;
   // The most vectors of output channels that `convolve` takes at once.
   int panel_vectors;
+  int fold;
 
-  // Computes output channels `channels` from `input_channels` channels at `input`. The weights are
-  // [tap][input channel][channels, padded with zeros to whole vectors].
-  void (*convolve)(const WindowRegion& region, const float* input, int64_t input_channels,
-                   const float* weights, Range channels, const OutputPlane& plane);
+  // The weights are [tap][input channel][channels, padded with zeros to whole vectors].
+  Convolve convolve;
+  // For at most lanes / fold output channels, which fill a vector by taking `fold` input channels
+  // at once. The weights are [tap][input channel / fold][lanes / fold channels][fold].
+  Convolve convolve_folded;
 
-  // In these three each output channel comes from its own input channel. The weights are
-  // [tap][channels, padded to whole vectors].
+  // Turns `voxels` voxels of four planes, null for padding, into four dense ones `point_step`
+  // apart.
+  void (*transform_depth)(const std::array<const float*, 4>& planes, int64_t voxel_stride,
+                          int64_t voxels, int64_t channels, float* points, int64_t point_step);
+  // As `convolve`, for two vectors at most. Returns false, with the region unfinished, if a result
+  // is not finite.
+  bool (*convolve_pair)(const WindowRegion& region, const float* input, int64_t input_channels,
+                        const float* weights, Range channels, const PlanePair& pair);
+
+  template <Isa>
+  static const DirectKernels& Compiled();
+};
+
+// Each output channel comes from its own input channel.
+struct ChannelwiseKernels {
+  int lanes;
+
+  // The weights are [tap][channels, padded to whole vectors].
   void (*depthwise)(const WindowRegion& region, const float* input, const float* weights,
                     int64_t channels, const OutputPlane& plane);
   void (*maximum)(const WindowRegion& region, const float* input, int64_t channels,
@@ -58,7 +90,7 @@ struct WindowKernels {
                      const OutputPlane& plane);
 
   template <Isa>
-  static const WindowKernels& Compiled();
+  static const ChannelwiseKernels& Compiled();
 };
 
 }  // namespace cuboid

@@ -71,6 +71,23 @@ struct TileTarget {
   std::array<int64_t, kMaxAxisOutputs * kMaxAxisOutputs> voxels;
 };
 
+// Memory that the transforms will want next. The products fetch it a line at a time as they go,
+// when the memory bus is otherwise idle.
+struct PrefetchQueue {
+  struct Span {
+    const float* begin;
+    const float* end;
+  };
+  std::array<Span, 256> spans;
+  size_t size = 0;
+  size_t next = 0;
+
+  // What does not fit is simply not fetched early.
+  void Add(const float* begin, const float* end) {
+    if (size < spans.size()) spans[size++] = {begin, end};
+  }
+};
+
 // One point's matrix product: `tiles` rows by `inputs` channels by `output_vectors` vectors.
 struct PointProduct {
   const float* input;
@@ -93,7 +110,7 @@ struct WinogradKernels {
   // `points` is slot 0 of the run's first tile, for the vector that holds channels.begin.
   void (*transform_input)(const TileShape& shape, const TileRun& run, Range channels, float* points,
                           int64_t vector_stride);
-  void (*multiply)(const PointProduct& product);
+  void (*multiply)(const PointProduct& product, PrefetchQueue& queue);
   // Returns false, with the tile unfinished, if a result is not finite.
   bool (*transform_output)(const TileShape& shape, float* points, int64_t vector_stride,
                            int64_t channels, const TileTarget& target);

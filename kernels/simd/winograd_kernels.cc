@@ -41,7 +41,7 @@ struct LoadAlongHeight {
         const int64_t row = d * kMaxAxisPoints + h;
         const float* from = rows.starts[row] + (offset & rows.masks[row]);
         x[h] = LoadLanes<kPartial>(from, lanes);
-        Prefetch<2>(from, ahead);
+        Prefetch(from, ahead);
       }
       TransformInputLine<kAxis>(x);
       CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
@@ -101,7 +101,7 @@ void TransformInput(const TileShape& shape, const TileRun& run, Range channels, 
     rows.starts[i] = run.rows[i] ? run.rows[i] : kZeros;
     rows.masks[i] = run.rows[i] ? -1 : 0;
   }
-  rows.prefetch_distance = run.advance * run.column_step * run.voxel_stride;
+  rows.prefetch_distance = 2 * run.column_step * run.voxel_stride;
   const int depth = SizesOf(shape[0]).points;
   const int height = SizesOf(shape[1]).points;
   const int width = SizesOf(shape[2]).points;
@@ -134,9 +134,22 @@ void TransformInput(const TileShape& shape, const TileRun& run, Range channels, 
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 
+// Where the queue's next `lines` start, or `idle` if it is empty.
+HWY_INLINE const float* TakeLines(PrefetchQueue& queue, int64_t lines, const float* idle) {
+  if (queue.next == queue.size) return idle;
+  PrefetchQueue::Span& span = queue.spans[queue.next];
+  const float* first = span.begin;
+  if (span.end - first > lines * kLineFloats) {
+    span.begin += lines * kLineFloats;
+  } else {
+    ++queue.next;
+  }
+  return first;
+}
+
 template <int kRows, int kVectors>
 HWY_NOINLINE void MultiplyTile(const PointProduct& product, const float* input,
-                               const float* weights, float* output) {
+                               const float* weights, float* output, PrefetchQueue& queue) {
   constexpr int64_t kWeightsAhead = 1024;
   Vector sum[kRows][kVectors];
   CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
@@ -146,21 +159,22 @@ HWY_NOINLINE void MultiplyTile(const PointProduct& product, const float* input,
     CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
       Prefetch(input + product.next_point, m * kTileFloats);
     }
-    const float* x = input;
-    const float* end = x + std::min<int64_t>(left, kLanes);
-    do {
+    const int64_t steps = std::min<int64_t>(left, kLanes);
+    const float* wanted = TakeLines(queue, steps, weights);
+    for (int64_t k = 0; k < steps; ++k) {
+      Prefetch<2>(wanted, k * kLineFloats);
       Vector w[kVectors];
       CUBOID_UNROLL for (int v = 0; v < kVectors; ++v, weights += kLanes) {
         w[v] = LoadVector(weights);
         if (v * kLanes % kLineFloats == 0) Prefetch(weights, kWeightsAhead);
       }
       CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-        const Vector value = Splat(x[m * kTileFloats]);
+        const Vector value = Splat(input[m * kTileFloats + k]);
         CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
           sum[m][v] = hn::MulAdd(value, w[v], sum[m][v]);
         }
       }
-    } while (++x != end);
+    }
   }
   const int64_t vector_stride = product.vector_stride;
   CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -175,7 +189,7 @@ constexpr auto TilesByRows(std::integer_sequence<int, kIndices...> /*indices*/) 
   return std::array{MultiplyTile<kIndices + 1, kVectors>...};
 }
 
-void Multiply(const PointProduct& product) {
+void Multiply(const PointProduct& product, PrefetchQueue& queue) {
   static constexpr std::array kTiles = {
       TilesByRows<1>(std::make_integer_sequence<int, kTileRows>()),
       TilesByRows<2>(std::make_integer_sequence<int, kTileRows>())};
@@ -187,7 +201,7 @@ void Multiply(const PointProduct& product) {
       const int64_t rows = left <= kTileRows ? left : std::min<int64_t>(kTileRows, (left + 1) / 2);
       by_rows[rows - 1](product, product.input + first * kTileFloats,
                         product.weights + v * kLanes * product.inputs,
-                        product.output + v * product.vector_stride + first * kTileFloats);
+                        product.output + v * product.vector_stride + first * kTileFloats, queue);
       first += rows;
     }
   }
@@ -238,11 +252,10 @@ struct OutputAlongDepth {
         CUBOID_UNROLL for (int d = 0; d < kOutputs<kAxis>; ++d) {
           StoreVector(x[d], results + d * kResultPlaneFloats);
         }
-        // Every point reaches the first output or the last.
-        poison = hn::MulAdd(x[0] + x[kOutputs<kAxis> - 1], Zeros(), poison);
+        poison += Poison<kAxis>(x);
       }
     }
-    return hn::AllFalse(kFloats, hn::IsNaN(poison));
+    return !IsPoisoned(poison);
   }
 };
 

@@ -75,5 +75,13 @@ HWY_INLINE void TransformOutputLine(Line& x) {
   }
 }
 
+// Zero if a line's outputs are finite, and NaN if not. Every point reaches the first or the last.
+template <TileAxis kAxis>
+HWY_INLINE Vector Poison(const Line& outputs) {
+  return (outputs[0] + outputs[kOutputs<kAxis> - 1]) * Zeros();
+}
+
+HWY_INLINE bool IsPoisoned(Vector poison) { return !hn::AllFalse(kFloats, hn::IsNaN(poison)); }
+
 }  // namespace cuboid::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

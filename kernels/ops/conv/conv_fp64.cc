@@ -10,8 +10,8 @@ namespace {
 
 class ConvFp64 : public WindowOperator {
  public:
-  ConvFp64(const ConvProblem& problem, bool relu)
-      : WindowOperator(problem.geometry, problem.Output(), 1,
+  ConvFp64(const Machine& machine, const ConvProblem& problem, bool relu)
+      : WindowOperator(machine, problem.geometry, problem.Output(), 1,
                        problem.TapsPerOutput() *
                            static_cast<double>(problem.groups * problem.inputs * problem.outputs)),
         problem_(problem),
@@ -78,9 +78,9 @@ class ConvFp64 : public WindowOperator {
 
 }  // namespace
 
-OperatorPtr PlanConvFp64(const TensorSpec& input, const TensorSpec& filter,
+OperatorPtr PlanConvFp64(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
                          const ConvOptions& options, bool relu) {
-  return std::make_shared<ConvFp64>(ConvProblem::Check(input, filter, options), relu);
+  return std::make_shared<ConvFp64>(machine, ConvProblem::Check(input, filter, options), relu);
 }
 
 }  // namespace cuboid

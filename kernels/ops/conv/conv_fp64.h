@@ -6,7 +6,7 @@
 namespace cuboid {
 
 // Inputs: a volume, a filter and, optionally, a bias of one value for each output channel.
-OperatorPtr PlanConvFp64(const TensorSpec& input, const TensorSpec& filter,
+OperatorPtr PlanConvFp64(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
                          const ConvOptions& options, bool relu);
 
 }  // namespace cuboid

@@ -9,8 +9,9 @@ namespace {
 
 class DepthwiseConv : public WindowOperator {
  public:
-  DepthwiseConv(const WindowKernels& kernels, const ConvProblem& problem)
-      : WindowOperator(problem.geometry, problem.Output(), 1,
+  DepthwiseConv(const Machine& machine, const ChannelwiseKernels& kernels,
+                const ConvProblem& problem)
+      : WindowOperator(machine, problem.geometry, problem.Output(), 1,
                        2 * problem.TapsPerOutput() *
                            static_cast<double>(CeilDiv(problem.groups, kernels.lanes))),
         problem_(problem),
@@ -44,13 +45,14 @@ class DepthwiseConv : public WindowOperator {
 
   ConvProblem problem_;
   int64_t tap_floats_;
-  const WindowKernels& kernels_;
+  const ChannelwiseKernels& kernels_;
 };
 
 }  // namespace
 
 OperatorPtr PlanDepthwise(const Machine& machine, const ConvProblem& problem) {
-  return std::make_shared<DepthwiseConv>(KernelsFor<WindowKernels>(machine.isa), problem);
+  return std::make_shared<DepthwiseConv>(machine, KernelsFor<ChannelwiseKernels>(machine.isa),
+                                         problem);
 }
 
 }  // namespace cuboid

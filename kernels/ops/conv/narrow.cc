@@ -136,6 +136,7 @@ class NarrowConv : public Operator {
 
     for (int64_t step = 0; step < rows; ++step) {
       const int64_t output_row = first_row + step * height.dilation;
+      row.first_voxel = output_row * width.output + first_column;
       row.tap_row_count = 0;
       for (int64_t d = 0; d < depth.taps && !columns.empty(); ++d) {
         const int64_t z = plane % depth.output + d * depth.dilation - depth.pad_before;
@@ -146,17 +147,25 @@ class NarrowConv : public Operator {
           float* kept =
               scratch +
               (d * height.taps + slot - (slot < height.taps ? 0 : height.taps)) * InputRowFloats();
+          const auto source = [&](int64_t source_row) {
+            return VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z,
+                            source_row * width.input + columns.begin);
+          };
           if (step == 0 || h + 1 == height.taps) {
-            kernels_.split_channels(
-                VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z,
-                         y * width.input + columns.begin),
-                columns.size(), problem_.inputs, kept + columns.begin - left,
-                blocks_.channel_stride);
+            kernels_.split_channels(source(y), columns.size(), problem_.inputs,
+                                    kept + columns.begin - left, blocks_.channel_stride);
           }
-          tap_rows[row.tap_row_count++] = {kept, weights + (d * height.taps + h) * RowWeights()};
+          Voxels<const float> wanted = {kept, 0};
+          if (h + 1 == height.taps && y + height.dilation < height.input) {
+            wanted = source(y + height.dilation);
+          } else if (row.tap_row_count == 0) {
+            wanted = {target.output.data + row.first_voxel * target.output.stride,
+                      target.output.stride};
+          }
+          tap_rows[row.tap_row_count++] = {kept, weights + (d * height.taps + h) * RowWeights(),
+                                           wanted};
         }
       }
-      row.first_voxel = output_row * width.output + first_column;
       kernels_.convolve(row, target);
     }
   }

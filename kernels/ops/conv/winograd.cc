@@ -57,13 +57,11 @@ class WinogradConv : public Operator {
   bool TakesEpilogue() const override { return true; }
 
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
-    const int64_t depth = depth_.axis().output;
     const int64_t granule = depth_.outputs() == 1 ? 1 : depth_.group();
     // Every slab reads the whole filter, so it should have the tiles to be worth that.
     const int64_t worthwhile = CeilDiv(kTeamBlockTiles, layer_tiles_) * depth_.outputs();
     const int64_t end = SlabEndWithinStep(begin, std::max(wanted, worthwhile), plane_cycles_);
-    const int64_t entry_end = RoundUp(begin + 1, depth);
-    return std::max(end - end % depth % granule, std::min(begin + granule, entry_end));
+    return SlabEndOnGranule(begin, end, granule);
   }
 
   std::optional<Range> InputPlanes(int input, Range planes) const override {
@@ -123,7 +121,7 @@ class WinogradConv : public Operator {
     int64_t entry;
     Axes3 start;
     int64_t tiles;
-    float* points;
+    int64_t first_tile;
   };
 
   bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / Env("HUGE", 2); }
@@ -132,8 +130,10 @@ class WinogradConv : public Operator {
     if (Env("T", 0)) return Env("T", 0);
     const int64_t tile_bytes =
         std::max(input_vectors_, output_vectors_) * PointCount(shape_) * kernels_.lanes * 4;
-    const int64_t fitting = machine_.l2_bytes / 3 / tile_bytes / 12 * 12;
-    return std::clamp<int64_t>(fitting, filter_bytes_ > 4 * machine_.l2_bytes ? 24 : 12, 48);
+    // A larger block reads the filter less often, but should leave room for it in the cache.
+    const bool large =
+        24 * tile_bytes <= machine_.l2_bytes / 3 || filter_bytes_ > 4 * machine_.l2_bytes;
+    return large ? 24 : 12;
   }
 
   int64_t ThreadBlockBytes() const {
@@ -158,7 +158,11 @@ class WinogradConv : public Operator {
                             part.size() * tile_floats_};
       const Block input = {output.tiles, output.points + kernels_.lanes, output.vector_stride};
       TransformInput(arguments, input, input.tiles, {0, problem_.inputs});
-      Multiply(arguments, input, output, {0, std::ssize(point_offsets_)});
+      PrefetchQueue queue;
+      QueueOutput(arguments, output, queue);
+      QueueInput(arguments, {output.tiles.end, std::min(output.tiles.end + part.size(), tiles.end)},
+                 queue);
+      Multiply(arguments, input, output, {0, std::ssize(point_offsets_)}, queue);
       TransformOutput(arguments, output, output.tiles, thread);
     });
   }
@@ -184,7 +188,8 @@ class WinogradConv : public Operator {
                                    {channel, std::min(channel + kTaskChannels, problem_.inputs)});
                   });
       ParallelFor(arguments.team, std::ssize(point_offsets_), [&](int64_t point, int) {
-        Multiply(arguments, input, output, {point, point + 1});
+        PrefetchQueue nothing;
+        Multiply(arguments, input, output, {point, point + 1}, nothing);
       });
       ParallelFor(arguments.team, part.size(), [&](int64_t task, int thread) {
         const int64_t tile = output.tiles.begin + task;
@@ -194,7 +199,7 @@ class WinogradConv : public Operator {
   }
 
   template <typename Visit>
-  void ForEachRow(const Block& block, Range tiles, const Visit& visit) const {
+  void ForEachRow(Range tiles, const Visit& visit) const {
     while (!tiles.empty()) {
       const int64_t layer = tiles.begin / layer_tiles_;
       const int64_t in_layer = tiles.begin % layer_tiles_;
@@ -203,42 +208,85 @@ class WinogradConv : public Operator {
                        {depth_.StartByGroup(layer % depth_.count()),
                         height_.ByLattice(in_layer / width_.count()).start, column.start},
                        std::min(column.left_in_lattice, tiles.size()),
-                       block.points + (tiles.begin - block.tiles.begin) * tile_floats_};
+                       tiles.begin};
       visit(row);
       tiles.begin += row.tiles;
     }
   }
 
-  void TransformInput(const RunArguments& arguments, const Block& block, Range tiles,
-                      Range channels) const {
-    const Planes& input = arguments.inputs[0];
+  float* PointsOf(const Block& block, int64_t tile) const {
+    return block.points + (tile - block.tiles.begin) * tile_floats_;
+  }
+
+  TileRun InputOf(const Planes& input, const Row& row) const {
     const WindowAxis& width = width_.axis();
-    ForEachRow(block, tiles, [&](const Row& row) {
-      TileRun run = {.tiles = row.tiles,
-                     .rows = {},
-                     .voxel_stride = input.voxel_stride,
-                     .width = width.input,
-                     .first_column = width_.FirstInput(row.start[2]),
-                     .column_step = width.dilation,
-                     .advance = width_.outputs() * width.stride};
-      for (int d = 0; d < depth_.points(); ++d) {
-        const int64_t z = depth_.Input(row.start[0], d);
-        if (z < 0) continue;
-        const auto* plane = input.at<const float>(row.entry * depth_.axis().input + z);
-        for (int h = 0; h < height_.points(); ++h) {
-          const int64_t y = height_.Input(row.start[1], h);
-          if (y >= 0)
-            run.rows[d * kMaxAxisPoints + h] = plane + y * width.input * input.voxel_stride;
+    TileRun run = {.tiles = row.tiles,
+                   .rows = {},
+                   .voxel_stride = input.voxel_stride,
+                   .width = width.input,
+                   .first_column = width_.FirstInput(row.start[2]),
+                   .column_step = width.dilation,
+                   .advance = width_.outputs() * width.stride};
+    for (int d = 0; d < depth_.points(); ++d) {
+      const int64_t z = depth_.Input(row.start[0], d);
+      if (z < 0) continue;
+      const auto* plane = input.at<const float>(row.entry * depth_.axis().input + z);
+      for (int h = 0; h < height_.points(); ++h) {
+        const int64_t y = height_.Input(row.start[1], h);
+        if (y >= 0) run.rows[d * kMaxAxisPoints + h] = plane + y * width.input * input.voxel_stride;
+      }
+    }
+    return run;
+  }
+
+  // A row that starts a lattice other than the first lies among columns that are already in cache.
+  bool IsFresh(const Row& row) const { return row.start[2] % width_.group() == 0; }
+
+  void QueueInput(const RunArguments& arguments, Range tiles, PrefetchQueue& queue) const {
+    ForEachRow(tiles, [&](const Row& row) {
+      if (!IsFresh(row)) return;
+      const TileRun run = InputOf(arguments.inputs[0], row);
+      const int64_t columns = ((row.tiles - 1) * run.advance + width_.points()) * run.column_step;
+      const int64_t first = std::clamp<int64_t>(run.first_column, 0, run.width);
+      const int64_t end = std::clamp<int64_t>(run.first_column + columns, 0, run.width);
+      for (const float* start : run.rows) {
+        if (start) queue.Add(start + first * run.voxel_stride, start + end * run.voxel_stride);
+      }
+    });
+  }
+
+  void QueueOutput(const RunArguments& arguments, const Block& block, PrefetchQueue& queue) const {
+    const int64_t width = width_.axis().output;
+    ForEachRow(block.tiles, [&](const Row& row) {
+      if (!IsFresh(row)) return;
+      const int64_t columns = std::min(row.tiles * width_.group(), width - row.start[2]);
+      for (int d = 0; d < depth_.outputs() && depth_.Output(row.start[0], d) >= 0; ++d) {
+        const OutputPlane plane = OutputPlaneOf(arguments, output().shape, PlaneOf(row, d));
+        const Voxels<const float> written = {plane.streaming ? nullptr : plane.output.data,
+                                             plane.output.stride};
+        for (const auto& [data, stride] : {written, plane.residual, plane.late_residual}) {
+          for (int h = 0; data && h < height_.outputs() && height_.Output(row.start[1], h) >= 0;
+               ++h) {
+            const int64_t first = height_.Output(row.start[1], h) * width + row.start[2];
+            queue.Add(data + first * stride,
+                      data + (first + columns - 1) * stride + problem_.outputs);
+          }
         }
       }
-      kernels_.transform_input(shape_, run, channels,
-                               row.points + channels.begin / kernels_.lanes * block.vector_stride,
-                               block.vector_stride);
+    });
+  }
+
+  void TransformInput(const RunArguments& arguments, const Block& block, Range tiles,
+                      Range channels) const {
+    const int64_t offset = channels.begin / kernels_.lanes * block.vector_stride;
+    ForEachRow(tiles, [&](const Row& row) {
+      kernels_.transform_input(shape_, InputOf(arguments.inputs[0], row), channels,
+                               PointsOf(block, row.first_tile) + offset, block.vector_stride);
     });
   }
 
   void Multiply(const RunArguments& arguments, const Block& input, const Block& output,
-                Range points) const {
+                Range points, PrefetchQueue& queue) const {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     for (int64_t point = points.begin; point < points.end; ++point) {
       const int64_t offset = point_offsets_[point];
@@ -250,13 +298,14 @@ class WinogradConv : public Operator {
                          .inputs = problem_.inputs,
                          .output_vectors = output_vectors_,
                          .weights = weights + point * point_weights_,
-                         .next_point = std::max<int64_t>(next - offset, kCacheLine / 4)});
+                         .next_point = std::max<int64_t>(next - offset, kCacheLine / 4)},
+                        queue);
     }
   }
 
   void TransformOutput(const RunArguments& arguments, const Block& block, Range tiles,
                        int thread) const {
-    ForEachRow(block, tiles, [&](const Row& row) {
+    ForEachRow(tiles, [&](const Row& row) {
       std::array<OutputPlane, kMaxAxisOutputs> planes;
       TileTarget target = {planes.data(), 0, {}};
       for (int d = 0; d < depth_.outputs() && depth_.Output(row.start[0], d) >= 0; ++d) {
@@ -271,7 +320,7 @@ class WinogradConv : public Operator {
             *voxel++ = y < 0 || x < 0 ? -1 : y * width_.axis().output + x;
           }
         }
-        if (!kernels_.transform_output(shape_, row.points + tile * tile_floats_,
+        if (!kernels_.transform_output(shape_, PointsOf(block, row.first_tile + tile),
                                        block.vector_stride, problem_.outputs, target)) {
           ComputeDirectly(arguments, row, target, thread);
         }
@@ -299,10 +348,8 @@ class WinogradConv : public Operator {
       const int64_t y = target.voxels[i] / width;
       const int64_t x = target.voxels[i] % width;
       for (int d = 0; d < target.plane_count; ++d) {
-        for (int64_t part = 0; part < direct_->parts(); ++part) {
-          direct_->RunBlock(arguments, {PlaneOf(row, d), {y, y + 1}, {x, x + columns}, part},
-                            scratch);
-        }
+        direct_->RunAllParts(arguments,
+                             {PlaneOf(row, d), {y, y + 1}, {x, x + columns}, 0, scratch});
       }
     }
   }

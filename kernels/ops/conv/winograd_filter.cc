@@ -92,4 +92,23 @@ void TransformFilter(const Team& team, const ConvProblem& problem, const TileSha
   });
 }
 
+std::vector<float> TransformFilterDepth(const ConvProblem& problem, const float* filter) {
+  const Eigen::MatrixXd transform = AxisTransform(TileAxis::kF2x3);
+  const int64_t channels = problem.inputs * problem.outputs;
+  const int64_t per_point = problem.geometry.taps() / transform.cols() * channels;
+  std::vector<float> points(transform.rows() * per_point);
+  for (int64_t i = 0; i < per_point; ++i) {
+    const float* from = filter + problem.TapOffset(i / channels) +
+                        i % channels / problem.outputs * problem.input_stride +
+                        i % problem.outputs * problem.output_stride;
+    for (int64_t p = 0; p < transform.rows(); ++p) {
+      double sum = 0;
+      for (int64_t k = 0; k < transform.cols(); ++k)
+        sum += transform(p, k) * from[k * problem.tap_strides[0]];
+      points[p * per_point + i] = static_cast<float>(sum);
+    }
+  }
+  return points;
+}
+
 }  // namespace cuboid

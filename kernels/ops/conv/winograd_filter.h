@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kernels/ops/conv/problem.h"
 #include "kernels/simd/winograd.h"
@@ -13,5 +14,8 @@ int64_t PointCount(const TileShape& shape);
 // Writes PointProduct::weights for each point in turn.
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      int64_t lanes, const float* filter, float* transformed);
+
+// Along the depth alone, for F(2, 3): a dense [point][H][W][I][O].
+std::vector<float> TransformFilterDepth(const ConvProblem& problem, const float* filter);
 
 }  // namespace cuboid

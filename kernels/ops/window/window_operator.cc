@@ -14,14 +14,15 @@ constexpr int64_t kLeastBlockColumns = 48;
 
 }  // namespace
 
-WindowOperator::WindowOperator(const WindowGeometry& geometry, TensorSpec output, int64_t parts,
-                               double voxel_cost)
+WindowOperator::WindowOperator(const Machine& machine, const WindowGeometry& geometry,
+                               TensorSpec output, int64_t parts, double voxel_cost)
     : Operator(std::move(output)),
       geometry_(geometry),
       segments_{SegmentsOf(geometry.axes[0]), SegmentsOf(geometry.axes[1]),
                 SegmentsOf(geometry.axes[2])},
       parts_(parts),
-      voxel_cost_(std::max(voxel_cost, 1.0)) {}
+      voxel_cost_(std::max(voxel_cost, 1.0)),
+      cache_bytes_(machine.l2_bytes / 2) {}
 
 int64_t WindowOperator::ScratchBytes(int threads) const {
   const auto& [depth, height, width] = geometry_.axes;
@@ -46,15 +47,21 @@ bool WindowOperator::EveryWindowMeetsTheInput() const {
 }
 
 void WindowOperator::Run(const RunArguments& arguments) const {
+  RunBlocks(arguments, ScratchBytes(1));
+}
+
+void WindowOperator::RunBlocks(const RunArguments& arguments, int64_t thread_scratch) const {
   const int64_t height = geometry_.axes[1].output;
   const int64_t width = geometry_.axes[2].output;
-  const auto task_voxels = static_cast<int64_t>(kTaskCycles / voxel_cost_);
+  int64_t voxel_bytes = arguments.inputs[0].voxel_stride * SizeOf(output().type);
+  voxel_bytes *= std::min(geometry_.axes[0].taps, geometry_.axes[0].input);
+  const int64_t task_voxels = std::min(static_cast<int64_t>(kTaskCycles / voxel_cost_),
+                                       cache_bytes_ / std::max<int64_t>(voxel_bytes, 1));
   const int64_t rows = std::max(task_voxels / width, kLeastBlockRows);
   const int64_t row_blocks = std::max<int64_t>(height / rows, 1);
   const int64_t columns = std::max(task_voxels / (height / row_blocks), kLeastBlockColumns);
   const int64_t column_blocks = std::max<int64_t>(width / columns, 1);
   const int64_t planes = arguments.planes.size();
-  const int64_t scratch = ScratchBytes(1);
   // Planes advance before rows, because their windows overlap in rows that are still in cache.
   ParallelFor(arguments.team, parts_ * row_blocks * column_blocks * planes,
               [&](int64_t task, int thread) {
@@ -63,13 +70,16 @@ void WindowOperator::Run(const RunArguments& arguments) const {
                          {.plane = arguments.planes.begin + task % planes,
                           .rows = EvenPart(height, row_blocks, block / column_blocks % row_blocks),
                           .columns = EvenPart(width, column_blocks, block % column_blocks),
-                          .part = block / column_blocks / row_blocks},
-                         arguments.scratch + thread * scratch);
+                          .part = block / column_blocks / row_blocks,
+                          .scratch = arguments.scratch + thread * thread_scratch});
               });
 }
 
-void WindowOperator::RunBlock(const RunArguments& arguments, const WindowBlock& block,
-                              std::byte* scratch) const {
+void WindowOperator::RunAllParts(const RunArguments& arguments, WindowBlock block) const {
+  for (block.part = 0; block.part < parts_; ++block.part) RunBlock(arguments, block);
+}
+
+void WindowOperator::RunBlock(const RunArguments& arguments, const WindowBlock& block) const {
   const auto& [depth_axis, height_axis, width_axis] = geometry_.axes;
   const Planes& input = arguments.inputs[0];
   const int64_t plane_stride = input.plane_bytes / SizeOf(output().type);
@@ -81,7 +91,7 @@ void WindowOperator::RunBlock(const RunArguments& arguments, const WindowBlock& 
     depth = segment->Within({z, z + 1});
   }
 
-  auto* tap_rows = reinterpret_cast<TapRow*>(scratch);
+  auto* tap_rows = reinterpret_cast<TapRow*>(block.scratch);
   for (const TapSegment& all_rows : segments_[1]) {
     const TapSegment height = all_rows.Within(block.rows);
     if (height.outputs.count == 0) continue;

@@ -20,13 +20,15 @@ struct WindowBlock {
   Range columns;
   // An operator may split its output channels into parts, which are then separate tasks.
   int64_t part = 0;
+  // ScratchBytes(1) bytes for this thread alone.
+  std::byte* scratch = nullptr;
 };
 
 class WindowOperator : public Operator {
  public:
   // `voxel_cost` is roughly the cycles that one part of one output voxel takes.
-  WindowOperator(const WindowGeometry& geometry, TensorSpec output, int64_t parts,
-                 double voxel_cost);
+  WindowOperator(const Machine& machine, const WindowGeometry& geometry, TensorSpec output,
+                 int64_t parts, double voxel_cost);
 
   void Run(const RunArguments& arguments) const override;
   int64_t ScratchBytes(int threads) const override;
@@ -34,14 +36,17 @@ class WindowOperator : public Operator {
   std::optional<Range> InputPlanes(int input, Range planes) const override;
   bool TakesVoxelStrides() const override { return true; }
 
-  // `scratch` is ScratchBytes(1) bytes for this thread alone.
-  void RunBlock(const RunArguments& arguments, const WindowBlock& block, std::byte* scratch) const;
-  int64_t parts() const { return parts_; }
+  void RunBlock(const RunArguments& arguments, const WindowBlock& block) const;
+  // Every part of the block.
+  void RunAllParts(const RunArguments& arguments, WindowBlock block) const;
 
  protected:
   // The region's offsets count from `input_offset` elements into the input's ring.
   virtual void RunRegion(const RunArguments& arguments, const WindowBlock& block,
                          const WindowRegion& region, int64_t input_offset) const = 0;
+
+  // Run, with `thread_scratch` bytes for each thread.
+  void RunBlocks(const RunArguments& arguments, int64_t thread_scratch) const;
 
   const WindowGeometry& geometry() const { return geometry_; }
   bool EveryWindowMeetsTheInput() const;
@@ -51,6 +56,7 @@ class WindowOperator : public Operator {
   std::array<std::vector<TapSegment>, 3> segments_;
   int64_t parts_;
   double voxel_cost_;
+  int64_t cache_bytes_;
 };
 
 }  // namespace cuboid

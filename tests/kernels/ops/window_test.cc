@@ -6,6 +6,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/graph/layers.h"
+#include "kernels/ops/conv/depth_winograd.h"
 #include "kernels/ops/conv/narrow.h"
 #include "kernels/ops/conv/winograd.h"
 #include "kernels/ops/conv/winograd_choice.h"
@@ -163,6 +164,28 @@ TEST(Conv, WinogradAsATeamMatchesTheReference) {
     const OperatorPtr op = PlanWinograd({.isa = isa, .l3_bytes = 1024}, checked,
                                         {TileAxis::kF2x3, TileAxis::kF2x3, TileAxis::kF4x3});
     ExpectRightWith(problem, expected, isa, 2, op);
+  }
+}
+
+TEST(Conv, DepthWinogradMatchesTheReference) {
+  Random random(9);
+  for (int i = 0; i < 16; ++i) {
+    const int64_t stride = Between(random, 1, 2);
+    const ConvOptions options = {
+        {.strides = {1, stride, stride},
+         .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}}};
+    const Shape input = {2, Between(random, 3, 9), 6, Between(random, 5, 20),
+                         Between(random, 1, 4)};
+    const Shape filter = {3, Between(random, 1, 5), Between(random, 1, 5), input[4], 1 + 5 * i};
+    ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);
+    if (i % 2 == 0)
+      problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1, PlanDepthWinograd({isa}, checked));
+    }
   }
 }
 

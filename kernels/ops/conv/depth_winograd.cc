@@ -1,0 +1,182 @@
+#include "kernels/ops/conv/depth_winograd.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/ops/conv/direct.h"
+#include "kernels/ops/conv/panels.h"
+#include "kernels/ops/conv/winograd_filter.h"
+#include "kernels/ops/output_plane.h"
+#include "kernels/ops/voxel_loop.h"
+
+namespace cuboid {
+namespace {
+
+constexpr int64_t kPoints = SizesOf(TileAxis::kF2x3).points;
+constexpr int64_t kOutputs = SizesOf(TileAxis::kF2x3).outputs;
+
+// The transformed filter, as a dense DHWIO filter with a tap for each point.
+ConvProblem Transformed(ConvProblem problem) {
+  problem.geometry.axes[0].taps = kPoints;
+  problem.output_stride = 1;
+  problem.input_stride = problem.outputs;
+  problem.tap_strides[2] = problem.inputs * problem.outputs;
+  problem.tap_strides[1] = problem.tap_strides[2] * problem.geometry.axes[2].taps;
+  problem.tap_strides[0] = problem.tap_strides[1] * problem.geometry.axes[1].taps;
+  return problem;
+}
+
+// The windows within a plane. A tile's points stand in for one plane, numbered as its first output.
+WindowGeometry InPlane(WindowGeometry geometry) {
+  geometry.axes[0] = {.input = geometry.axes[0].output, .output = geometry.axes[0].output};
+  return geometry;
+}
+
+double ColumnCost(const Panels& panels, const ConvProblem& problem) {
+  constexpr double kTransformCost = 18;
+  return kPoints * problem.TapsPerOutput() / 3 * static_cast<double>(panels.products_per_tap()) +
+         kTransformCost * static_cast<double>(panels.vectors());
+}
+
+class DepthWinograd : public WindowOperator {
+ public:
+  DepthWinograd(const Machine& machine, const ConvProblem& problem, const Panels& panels)
+      : WindowOperator(machine, InPlane(problem.geometry), problem.Output(), panels.parts(),
+                       ColumnCost(panels, problem) / static_cast<double>(panels.parts())),
+        problem_(problem),
+        panels_(panels),
+        direct_(PlanDirect(machine, problem)),
+        kernels_(KernelsFor<DirectKernels>(machine.isa)),
+        plane_shape_{problem.geometry.axes[1].input * problem.geometry.axes[2].input,
+                     problem.inputs},
+        // An odd number of cache lines apart, the points do not compete for the cache's sets.
+        point_floats_(RoundUp(ElementCount(plane_shape_), 32) + 16),
+        direct_offset_(panels.packing().bytes) {}
+
+  bool TakesEpilogue() const override { return true; }
+  OperatorPtr Leaner() const override { return direct_; }
+
+  int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
+    return SlabEndOnGranule(begin, WindowOperator::SlabEnd(begin, wanted), kOutputs);
+  }
+
+  std::optional<Range> InputPlanes(int input, Range planes) const override {
+    return direct_->InputPlanes(input, planes);
+  }
+
+  int64_t ScratchBytes(int threads) const override {
+    return direct_->ScratchBytes(threads) + kPoints * point_floats_ * 4;
+  }
+
+  // The untransformed filter follows, for the blocks that must be computed directly.
+  std::optional<Packing> packing() const override {
+    const Packing direct = direct_->packing().value_or(Packing{});
+    return Packing{1, direct_offset_ + direct.bytes, "depth " + panels_.packing().key + direct.key};
+  }
+
+  void Pack(const Team& team, const std::byte* weights, std::byte* packed) const override {
+    const std::vector<float> points =
+        TransformFilterDepth(problem_, reinterpret_cast<const float*>(weights));
+    panels_.Pack(team, points.data(), reinterpret_cast<float*>(packed));
+    direct_->Pack(team, weights, packed + direct_offset_);
+  }
+
+  void Run(const RunArguments& arguments) const override {
+    std::byte* points = arguments.scratch + direct_->ScratchBytes(arguments.team.threads);
+    const std::array inputs = {Planes{points, 1, 0, problem_.inputs}, arguments.inputs[0]};
+    RunArguments tile = arguments;
+    tile.inputs = inputs;
+    for (int64_t plane = arguments.planes.begin; plane < arguments.planes.end;
+         plane += PlanesOfTile(plane)) {
+      TransformInput(arguments, plane, reinterpret_cast<float*>(points));
+      tile.planes = {plane, plane + 1};
+      RunBlocks(tile, direct_->ScratchBytes(1));
+    }
+  }
+
+ private:
+  int64_t PlanesOfTile(int64_t plane) const {
+    const int64_t depth = problem_.geometry.axes[0].output;
+    return std::min(kOutputs, depth - plane % depth);
+  }
+
+  void TransformInput(const RunArguments& arguments, int64_t plane, float* points) const {
+    const WindowAxis& depth = problem_.geometry.axes[0];
+    ForEachVoxelRun(arguments.team, plane_shape_, {0, 1}, [&](int64_t, Range voxels) {
+      std::array<const float*, kPoints> planes = {};
+      for (int64_t i = 0; i < kPoints; ++i) {
+        const int64_t z = plane % depth.output - depth.pad_before + i;
+        if (z < 0 || z >= depth.input) continue;
+        planes[i] =
+            VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z, voxels.begin)
+                .data;
+      }
+      kernels_.transform_depth(planes, arguments.inputs[0].voxel_stride, voxels.size(),
+                               problem_.inputs, points + voxels.begin * problem_.inputs,
+                               point_floats_);
+    });
+  }
+
+  void RunRegion(const RunArguments& arguments, const WindowBlock& block,
+                 const WindowRegion& region, int64_t input_offset) const override {
+    std::array<OutputPlane, kOutputs> planes;
+    const PlanePair tile = {point_floats_, problem_.geometry.taps() / 3, planes.data(),
+                            PlanesOfTile(block.plane)};
+    for (int64_t d = 0; d < tile.plane_count; ++d) {
+      planes[d] = OutputPlaneOf(arguments, output().shape, block.plane + d);
+    }
+    const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
+    const Range panels = panels_.PanelsOf(block.part);
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      if (!kernels_.convolve_pair(region, arguments.inputs[0].at<const float>(0) + input_offset,
+                                  problem_.inputs, weights + panels_.OffsetOf(panel),
+                                  panels_.ChannelsOf(panel), tile)) {
+        return ComputeDirectly(arguments, block);
+      }
+    }
+  }
+
+  // The transforms spread a NaN or an Inf along the depth; it belongs only in its own windows.
+  void ComputeDirectly(RunArguments arguments, WindowBlock block) const {
+    arguments.inputs = arguments.inputs.subspan(1);
+    arguments.packed_weights += direct_offset_;
+    for (const int64_t end = block.plane + PlanesOfTile(block.plane); block.plane < end;
+         ++block.plane) {
+      direct_->RunAllParts(arguments, block);
+    }
+  }
+
+  ConvProblem problem_;
+  Panels panels_;
+  std::shared_ptr<const WindowOperator> direct_;
+  const DirectKernels& kernels_;
+  Shape plane_shape_;
+  int64_t point_floats_;
+  int64_t direct_offset_;
+};
+
+}  // namespace
+
+std::optional<double> DepthWinogradCost(const Machine& machine, const ConvProblem& problem) {
+  const auto& [depth, height, width] = problem.geometry.axes;
+  if (problem.groups > 1 || depth.transposed || depth.taps != 3 || depth.stride > 1 ||
+      depth.dilation > 1) {
+    return std::nullopt;
+  }
+  const Panels panels(machine, Transformed(problem), Panels::Use::kPlanePair);
+  // With several parts, one thread's direct recomputation would meet another's results.
+  if (panels.parts() > 1) return std::nullopt;
+  constexpr double kTileOverhead = 1e4;
+  const double transform =
+      static_cast<double>(height.input * width.input) * static_cast<double>(problem.inputs) * 1.5;
+  return static_cast<double>(CeilDiv(depth.output, kOutputs)) *
+         (ColumnCost(panels, problem) * static_cast<double>(height.output * width.output) +
+          transform + kTileOverhead);
+}
+
+OperatorPtr PlanDepthWinograd(const Machine& machine, const ConvProblem& problem) {
+  return std::make_shared<DepthWinograd>(
+      machine, problem, Panels(machine, Transformed(problem), Panels::Use::kPlanePair));
+}
+
+}  // namespace cuboid

@@ -1,0 +1,73 @@
+#include "kernels/ops/conv/panels.h"
+
+#include <algorithm>
+
+#include "kernels/base/text.h"
+#include "kernels/simd/window.h"
+
+namespace cuboid {
+
+Panels::Panels(const Machine& machine, const ConvProblem& problem, Use use) : problem_(problem) {
+  const DirectKernels& kernels = KernelsFor<DirectKernels>(machine.isa);
+  if (use == Use::kOnePlane && problem.outputs * 2 <= kernels.lanes &&
+      problem.inputs % kernels.fold == 0) {
+    fold_ = kernels.fold;
+  }
+  vector_channels_ = kernels.lanes / fold_;
+  vector_floats_ = CheckedMul(problem.geometry.taps() * problem.inputs, vector_channels_);
+  group_vectors_ = CeilDiv(problem.outputs, vector_channels_);
+  const int widest = use == Use::kPlanePair ? 2 : kernels.panel_vectors;
+  per_group_ = CeilDiv(group_vectors_, folded() ? 1 : widest);
+  count_ = per_group_ * problem.groups;
+  const int64_t panel_bytes = vector_floats_ * VectorsInGroup(0).size() * 4;
+  per_part_ = std::clamp<int64_t>(machine.l2_bytes / 2 / panel_bytes, 1, count_);
+}
+
+Range Panels::PanelsOf(int64_t part) const {
+  return {part * per_part_, std::min((part + 1) * per_part_, count_)};
+}
+
+// Only the last is narrower than the others, so that all start on cache lines.
+Range Panels::VectorsInGroup(int64_t panel) const {
+  const int64_t width = CeilDiv(group_vectors_, per_group_);
+  const int64_t first = panel % per_group_ * width;
+  return {first, std::min(first + width, group_vectors_)};
+}
+
+Range Panels::ChannelsOf(int64_t panel) const {
+  const Range vectors = VectorsInGroup(panel);
+  const int64_t first = GroupOf(panel) * problem_.outputs;
+  return {first + vectors.begin * vector_channels_,
+          first + std::min(vectors.end * vector_channels_, problem_.outputs)};
+}
+
+int64_t Panels::OffsetOf(int64_t panel) const {
+  return (GroupOf(panel) * group_vectors_ + VectorsInGroup(panel).begin) * vector_floats_;
+}
+
+Packing Panels::packing() const {
+  return {1, RoundUp(CheckedMul(vector_floats_ * 4, vectors()), kCacheLine),
+          problem_.PackingKey(StrCat("panels ", vector_channels_, " ", fold_, " ", per_group_))};
+}
+
+void Panels::Pack(const Team& team, const float* filter, float* packed) const {
+  const ConvProblem& p = problem_;
+  const int64_t taps = p.geometry.taps();
+  ParallelFor(team, count_ * taps, [&](int64_t task, int) {
+    const int64_t panel = task / taps;
+    const Range channels = ChannelsOf(panel);
+    const int64_t width = RoundUp(channels.size(), vector_channels_);
+    const float* from = filter + p.TapOffset(task % taps) + GroupOf(panel) * p.group_stride +
+                        channels.begin % p.outputs * p.output_stride;
+    float* to = packed + OffsetOf(panel) + task % taps * p.inputs * width;
+    for (int64_t first = 0; first < p.inputs; first += fold_) {
+      for (int64_t o = 0; o < width; ++o) {
+        for (int64_t i = first; i < first + fold_; ++i) {
+          *to++ = o < channels.size() ? from[i * p.input_stride + o * p.output_stride] : 0;
+        }
+      }
+    }
+  });
+}
+
+}  // namespace cuboid

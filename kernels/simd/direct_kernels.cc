@@ -1,0 +1,307 @@
+#include "kernels/simd/activation_math.h"
+#include "kernels/simd/finish.h"
+#include "kernels/simd/tile_walker.h"
+#include "kernels/simd/winograd_transforms.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+namespace {
+
+constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
+
+constexpr int TileVoxels(int vectors) {
+  return std::min(kMaxTileVoxels, kRegisters * 3 / 4 / vectors);
+}
+
+// What the tiles of one region and one panel share.
+struct Panel {
+  const TapRow* first_row;
+  const TapRow* end_row;
+  // A row of taps is `runs` stretches of `length` floats.
+  int64_t runs;
+  int64_t length;
+  int64_t input_step;
+  int64_t weight_step;
+  int64_t tap_floats;
+  Range channels;
+  const float* weights;
+  // Whether the epilogue is at most a scale, a shift and a ReLU, which the tile applies itself.
+  bool is_simple;
+  HWY_ALIGN float scale[kPanelVectors * kLanes];
+  HWY_ALIGN float shift[kPanelVectors * kLanes];
+};
+
+// With kFold inputs side by side in the lanes, a vector holds kLanes / kFold outputs.
+template <int kFold>
+HWY_INLINE Vector LoadInputs(const float* from) {
+  if constexpr (kFold == 1) {
+    return Splat(*from);
+  } else {
+    return hn::LoadDup128(kFloats, from);
+  }
+}
+
+HWY_INLINE Vector Unfold(Vector sum) {
+#if HWY_TARGET != HWY_SCALAR
+  sum += hn::Shuffle1032(sum);
+  sum += hn::Shuffle2301(sum);
+  const hn::RebindToSigned<Floats> ints;
+  const auto firsts = hn::And(hn::ShiftLeft<2>(hn::Iota(ints, 0)), hn::Set(ints, kLanes - 1));
+  sum = hn::TableLookupLanes(sum, hn::IndicesFromVec(kFloats, firsts));
+#endif
+  return sum;
+}
+
+template <int kVoxels, int kVectors, bool kStreaming>
+HWY_INLINE void StoreTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                          Vector (&sum)[kVoxels][kVectors]) {
+  const auto [output, stride] = plane.output;
+  const Range channels = panel.channels;
+  const int64_t last_lanes = channels.size() - int64_t{kVectors - 1} * kLanes;
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    float* to = output + tile.voxels[m] * stride + channels.begin;
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v, to += kLanes) {
+      if (kStreaming) {
+        hn::Stream(sum[m][v], kFloats, to);
+      } else if (v + 1 < kVectors || last_lanes == kLanes) {
+        StoreVector(sum[m][v], to);
+      } else {
+        StoreFirst(sum[m][v], to, last_lanes);
+      }
+    }
+  }
+}
+
+template <int kVoxels, int kVectors>
+HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                           Vector (&sum)[kVoxels][kVectors]) {
+  if (!panel.is_simple) {
+    HWY_ALIGN float sums[kVoxels][kVectors][kLanes];
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[m][v], sums[m][v]);
+    }
+    return Finish(plane, {{sums[0][0], int64_t{kVectors} * kLanes},
+                          tile.count,
+                          tile.voxels,
+                          0,
+                          panel.channels.begin,
+                          panel.channels.size()});
+  }
+  if (plane.scale || plane.shift) {
+    CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+      const Vector scale = LoadVector(panel.scale + v * kLanes);
+      const Vector shift = LoadVector(panel.shift + v * kLanes);
+      CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[m][v] =
+          hn::MulAdd(sum[m][v], scale, shift);
+    }
+  }
+  if (plane.activation.kind == Activation::Kind::kRelu) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = AtLeast(sum[m][v], 0);
+    }
+  }
+  if (plane.streaming) return StoreTile<kVoxels, kVectors, true>(panel, tile, plane, sum);
+  StoreTile<kVoxels, kVectors, false>(panel, tile, plane, sum);
+}
+
+// Hides a value's origin, so that the compiler keeps it as one index for all the voxels' pointers.
+HWY_INLINE int64_t Opaque(int64_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// Where one of several sets of sums finds its operands, relative to the tile's and the panel's.
+struct SetOffsets {
+  int64_t input = 0;
+  int64_t weights = 0;
+};
+
+template <int kFold, int kSets, int kVoxels, int kVectors>
+HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, SetOffsets first, SetOffsets step,
+                           Vector (&sum)[kSets][kVoxels][kVectors]) {
+  const float* inputs[kVoxels];
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) inputs[m] = tile.inputs[m];
+  for (int64_t run = 0; run < panel.runs; ++run) {
+    const float* run_weights = panel.weights + first.weights + run * panel.weight_step;
+    const int64_t run_offset = first.input + run * panel.input_step;
+    for (const TapRow* row = panel.first_row; row != panel.end_row; ++row) {
+      const float* weights = run_weights + row->tap * panel.tap_floats;
+      int64_t at = row->input_offset + run_offset;
+      const int64_t end = at + panel.length;
+      do {
+        CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
+          Vector w[kVectors];
+          CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+            w[v] = LoadVector(weights + s * step.weights + v * kLanes);
+          }
+          CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+            const Vector x = LoadInputs<kFold>(inputs[m] + Opaque(at + s * step.input));
+            CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
+              sum[s][m][v] = hn::MulAdd(x, w[v], sum[s][m][v]);
+            }
+          }
+        }
+        weights += int64_t{kVectors} * kLanes;
+        at += kFold;
+      } while (at != end);
+    }
+  }
+}
+
+template <int kVoxels, int kVectors>
+HWY_INLINE void Clear(Vector (&sum)[kVoxels][kVectors]) {
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = Zeros();
+  }
+}
+
+template <int kVoxels, int kVectors, int kFold>
+HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
+  Vector sum[1][kVoxels][kVectors];
+  Clear(sum[0]);
+  Accumulate<kFold>(panel, tile, {}, {}, sum);
+  if constexpr (kFold > 1) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[0][m][0] = Unfold(sum[0][m][0]);
+  }
+  FinishTile(panel, tile, plane, sum[0]);
+}
+
+Panel MakePanel(const WindowRegion& region, int64_t input_channels, int64_t tap_floats,
+                const float* weights, Range channels, const OutputPlane& plane) {
+  Panel panel;
+  panel.first_row = region.tap_rows;
+  panel.end_row = region.tap_rows + region.tap_row_count;
+  const bool taps_abut = region.input_tap_step == input_channels && region.tap_step == 1;
+  panel.runs = taps_abut ? 1 : region.taps_per_row;
+  panel.length = input_channels * (taps_abut ? region.taps_per_row : 1);
+  panel.tap_floats = tap_floats;
+  panel.input_step = region.input_tap_step;
+  panel.weight_step = region.tap_step * panel.tap_floats;
+  panel.channels = channels;
+  panel.weights = weights;
+  panel.is_simple = !plane.residual.data && !plane.late_residual.data &&
+                    plane.activation.kind <= Activation::Kind::kRelu;
+  for (int64_t c = 0; c < channels.size(); c += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, channels.size() - c);
+    const int64_t at = channels.begin + c;
+    StoreVector(plane.scale ? LoadFirst(plane.scale + at, lanes) : Splat(1), panel.scale + c);
+    StoreVector(plane.shift ? LoadFirst(plane.shift + at, lanes) : Zeros(), panel.shift + c);
+  }
+  return panel;
+}
+
+template <int kVectors, int kFold>
+void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input_channels,
+                   const float* weights, Range channels, const OutputPlane& plane) {
+  constexpr int kVoxels = TileVoxels(kVectors);
+  constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
+  const Panel panel =
+      MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels, plane);
+  Tile tile;
+  for (TileWalker walker(region, input); !walker.done();) {
+    walker.Take<kVoxels>(tile);
+    if (tile.count > kVoxels / 2) {
+      ConvolveTile<kVoxels, kVectors, kFold>(panel, tile, plane);
+    } else if (tile.count > 1) {
+      ConvolveTile<kVoxels / 2, kVectors, kFold>(panel, tile, plane);
+    } else {
+      ConvolveTile<1, kVectors, kFold>(panel, tile, plane);
+    }
+  }
+}
+
+void Convolve(const WindowRegion& region, const float* input, int64_t input_channels,
+              const float* weights, Range channels, const OutputPlane& plane) {
+  static constexpr DirectKernels::Convolve kPanels[] = {
+      ConvolvePanel<1, 1>, ConvolvePanel<2, 1>, ConvolvePanel<std::min(3, kPanelVectors), 1>,
+      ConvolvePanel<kPanelVectors, 1>};
+  kPanels[CeilDiv(channels.size(), kLanes) - 1](region, input, input_channels, weights, channels,
+                                                plane);
+}
+
+constexpr TileAxis kDepthAxis = TileAxis::kF2x3;
+
+void TransformDepth(const std::array<const float*, 4>& planes, int64_t voxel_stride, int64_t voxels,
+                    int64_t channels, float* points, int64_t point_step) {
+  if (voxel_stride == channels) channels *= std::exchange(voxels, 1);
+  for (int64_t voxel = 0; voxel < voxels; ++voxel) {
+    for (int64_t c = 0; c < channels; c += kLanes) {
+      const int64_t lanes = std::min<int64_t>(kLanes, channels - c);
+      Line x;
+      CUBOID_UNROLL for (int p = 0; p < kPoints<kDepthAxis>; ++p) {
+        x[p] = planes[p] ? LoadFirst(planes[p] + voxel * voxel_stride + c, lanes) : Zeros();
+      }
+      TransformInputLine<kDepthAxis>(x);
+      CUBOID_UNROLL for (int p = 0; p < kPoints<kDepthAxis>; ++p) {
+        float* to = points + p * point_step + voxel * channels + c;
+        lanes == kLanes ? StoreVector(x[p], to) : StoreFirst(x[p], to, lanes);
+      }
+    }
+  }
+}
+
+// The two middle points are summed first and turned into the two outputs, which then take one
+// outer point each. So the points need no registers of their own.
+template <int kVoxels, int kVectors>
+HWY_NOINLINE bool ConvolvePairTile(const Panel& panel, const Tile& tile, const PlanePair& pair) {
+  const SetOffsets point = {pair.input_step, pair.tap_step * panel.tap_floats};
+  Vector sum[2][kVoxels][kVectors];
+  Clear(sum[0]);
+  Clear(sum[1]);
+  Accumulate<1>(panel, tile, point, point, sum);
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vector difference = sum[0][m][v] - sum[1][m][v];
+      sum[0][m][v] += sum[1][m][v];
+      sum[1][m][v] = difference;
+    }
+  }
+  Accumulate<1>(panel, tile, {}, {3 * point.input, 3 * point.weights}, sum);
+  // An input that is not finite reaches every channel, so one vector of each voxel tells.
+  Vector poison = Zeros();
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) poison += sum[0][m][0] + sum[1][m][0];
+  if (IsPoisoned(poison * Zeros())) return false;
+  FinishTile(panel, tile, pair.planes[0], sum[0]);
+  if (pair.plane_count > 1) FinishTile(panel, tile, pair.planes[1], sum[1]);
+  return true;
+}
+
+template <int kVectors>
+bool ConvolvePairPanel(const WindowRegion& region, const float* input, int64_t input_channels,
+                       const float* weights, Range channels, const PlanePair& pair) {
+  constexpr int kVoxels = TileVoxels(2 * kVectors);
+  const Panel panel = MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights,
+                                channels, pair.planes[0]);
+  Tile tile;
+  for (TileWalker walker(region, input); !walker.done();) {
+    walker.Take<kVoxels>(tile);
+    const auto convolve = tile.count > kVoxels / 2 ? ConvolvePairTile<kVoxels, kVectors>
+                                                   : ConvolvePairTile<kVoxels / 2, kVectors>;
+    if (!convolve(panel, tile, pair)) return false;
+  }
+  return true;
+}
+
+bool ConvolvePair(const WindowRegion& region, const float* input, int64_t input_channels,
+                  const float* weights, Range channels, const PlanePair& pair) {
+  const auto convolve = channels.size() > kLanes ? ConvolvePairPanel<2> : ConvolvePairPanel<1>;
+  return convolve(region, input, input_channels, weights, channels, pair);
+}
+
+}  // namespace
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+namespace cuboid {
+
+template <>
+const DirectKernels& DirectKernels::Compiled<kCompiledIsa>() {
+  using namespace HWY_NAMESPACE;
+  constexpr int kFold = kLanes >= 4 ? 4 : 1;
+  static constexpr DirectKernels kKernels = {
+      kLanes,         kPanelVectors, kFold, HWY_NAMESPACE::Convolve, ConvolvePanel<1, kFold>,
+      TransformDepth, ConvolvePair};
+  return kKernels;
+}
+
+}  // namespace cuboid

@@ -1,0 +1,86 @@
+// Cuts a window region into register tiles.
+#pragma once
+
+#include "kernels/simd/vectors.h"
+#include "kernels/simd/window.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+
+// Each voxel of a tile takes a general register for its pointer.
+constexpr int kMaxTileVoxels = 8;
+
+struct Tile {
+  int count;
+  const float* inputs[kMaxTileVoxels];
+  int64_t voxels[kMaxTileVoxels];
+};
+
+// Deals a region's voxels out in tiles, which run on from one row into the next.
+class TileWalker {
+ public:
+  TileWalker(const WindowRegion& region, const float* input)
+      : region_(region), input_(input), left_(region.rows * region.columns) {
+    constexpr int64_t kAhead = 1024;
+    if (region.tap_row_count == 0 || region.input_column_step > kAhead / 8) return;
+    prefetch_step_ = region.input_column_step;
+    prefetch_offset_ = region.tap_rows[region.tap_row_count - 1].input_offset + kAhead +
+                       kMaxTileVoxels * region.input_column_step;
+  }
+
+  bool done() const { return left_ == 0; }
+
+  // Fills all kVoxels entries, repeating the first where the region runs out.
+  template <int kVoxels>
+  HWY_INLINE void Take(Tile& tile) {
+    const int count = tile.count = static_cast<int>(std::min<int64_t>(left_, kVoxels));
+    left_ -= count;
+    if (column_ + kVoxels <= region_.columns) {
+      const float* input = Input();
+      const int64_t voxel = Voxel();
+      const int64_t input_step = region_.input_column_step;
+      const int64_t voxel_step = region_.voxel_column_step;
+      CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+        tile.inputs[m] = input + m * input_step;
+        tile.voxels[m] = voxel + m * voxel_step;
+      }
+      Advance(kVoxels);
+      // The window's last row is the one that no earlier tile has brought into the cache.
+      for (int64_t i = 0; i < prefetch_step_ * kVoxels; i += kLineFloats) {
+        Prefetch<2>(input, prefetch_offset_ + i);
+      }
+      return;
+    }
+    for (int m = 0; m < kVoxels; ++m) {
+      tile.inputs[m] = m < count ? Input() : tile.inputs[0];
+      tile.voxels[m] = m < count ? Voxel() : tile.voxels[0];
+      Advance(1);
+    }
+  }
+
+ private:
+  const float* Input() const {
+    return input_ + row_ * region_.input_row_step + column_ * region_.input_column_step;
+  }
+  int64_t Voxel() const {
+    return region_.first_voxel + row_ * region_.voxel_row_step +
+           column_ * region_.voxel_column_step;
+  }
+  void Advance(int columns) {
+    column_ += columns;
+    if (column_ < region_.columns) return;
+    column_ = 0;
+    ++row_;
+  }
+
+  const WindowRegion& region_;
+  const float* input_;
+  int64_t left_;
+  int64_t row_ = 0;
+  int64_t column_ = 0;
+  int64_t prefetch_step_ = 0;
+  int64_t prefetch_offset_ = 0;
+};
+
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

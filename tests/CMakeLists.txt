@@ -22,4 +22,6 @@ cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
 cuboid_test(window_test SOURCES kernels/ops/window_test.cc kernels/graph/graph_test.cc
   LIBRARIES cuboid_test_support)
 cuboid_test(move_test SOURCES kernels/move/*.cc LIBRARIES cuboid_test_support)
+cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc
+  LIBRARIES cuboid_test_support)
 cuboid_test(api_test SOURCES kernels/api/*.cc LIBRARIES cuboid_kernels cuboid_test_support)

@@ -1,0 +1,52 @@
+// Sums the windows' weighted scores in a ring of planes, and turns finished planes into averages.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/base/parallel.h"
+#include "kernels/graph/windows/tiling.h"
+#include "kernels/ops/planes.h"
+#include "kernels/simd/blend_kernels.h"
+
+namespace cuboid {
+
+using Tiling = std::array<AxisTiling, 3>;
+
+// Each of the three axes is flipped or not.
+inline constexpr int kMirrorPasses = 8;
+
+struct WindowPlace {
+  int64_t batch = 0;
+  // Which window along each axis.
+  Axes3 index = {0, 0, 0};
+};
+
+// Volumes are channels-last, and planes are counted through the whole batch.
+class Blender {
+ public:
+  // `tiling` must outlive the blender.
+  Blender(const Machine& machine, const Tiling& tiling, const SlidingWindowOptions& options,
+          int64_t channels);
+
+  void Clear(const Team& team, const Planes& sums, Range planes) const;
+  // `scores` is one whole window.
+  void Add(const Team& team, const Planes& sums, const WindowPlace& place,
+           const float* scores) const;
+  // Divides by the weights, which it adds up anew so that they take no memory.
+  void Average(const Team& team, const Planes& sums, Range planes) const;
+
+ private:
+  void TotalWeights(int64_t z, int64_t y, Range xs, float* totals) const;
+
+  const BlendKernels* kernels_;
+  const Tiling* tiling_;
+  int64_t channels_;
+  float floor_;
+  float passes_;
+  // The weights along the width, repeated for each channel.
+  std::vector<float> row_weights_;
+};
+
+}  // namespace cuboid

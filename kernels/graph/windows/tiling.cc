@@ -1,0 +1,54 @@
+#include "kernels/graph/windows/tiling.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace cuboid {
+
+AxisTiling::AxisTiling(int64_t length, const SlidingWindowOptions& options, int axis)
+    : length_(length), weights_(options.window[axis], 1) {
+  const bool monai = options.rule == SlidingWindowOptions::Rule::kMonai;
+  const auto size = static_cast<double>(window());
+  if (length > window()) {
+    const auto slack = static_cast<double>(length - window());
+    // A step below 1 would only repeat windows.
+    const double longest = std::max(size * (1 - options.overlap), 1.0);
+    const double steps = std::ceil(slack / (monai ? std::trunc(longest) : longest));
+    count_ = static_cast<int64_t>(steps) + 1;
+    step_ = monai ? std::trunc(longest) : slack / steps;
+  }
+  if (options.blend == SlidingWindowOptions::Blend::kConstant) return;
+  const double centre = monai ? (size - 1) / 2 : std::floor(size / 2);
+  for (int64_t i = 0; i < window(); ++i) {
+    const double sigmas = (static_cast<double>(i) - centre) / (size / 8);
+    weights_[i] = static_cast<float>(std::exp(-sigmas * sigmas / 2));
+  }
+}
+
+int64_t AxisTiling::Start(int64_t index) const {
+  if (length_ <= window()) return -((window() - length_) / 2);
+  if (index + 1 == count_) return length_ - window();
+  // Rounds half to even, as NumPy does.
+  return std::min<int64_t>(std::llrint(step_ * static_cast<double>(index)), length_ - window());
+}
+
+Range AxisTiling::Covered(int64_t index) const {
+  const int64_t start = Start(index);
+  return {std::max<int64_t>(start, 0), std::min(start + window(), length_)};
+}
+
+Range AxisTiling::Covering(Range elements) const {
+  return {FirstStartingFrom(elements.begin - window() + 1), FirstStartingFrom(elements.end)};
+}
+
+int64_t AxisTiling::FirstStartingFrom(int64_t position) const {
+  Range candidates = {0, count_};
+  while (!candidates.empty()) {
+    const int64_t middle = candidates.begin + candidates.size() / 2;
+    candidates = Start(middle) < position ? Range{middle + 1, candidates.end}
+                                          : Range{candidates.begin, middle};
+  }
+  return candidates.begin;
+}
+
+}  // namespace cuboid

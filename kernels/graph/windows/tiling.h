@@ -1,0 +1,39 @@
+// Where sliding windows lie along one axis, and how much each of their voxels counts.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/base/shape.h"
+#include "kernels/graph/windows/sliding_window.h"
+
+namespace cuboid {
+
+class AxisTiling {
+ public:
+  // `axis` is 0 to 2, and `length` is positive.
+  AxisTiling(int64_t length, const SlidingWindowOptions& options, int axis);
+
+  int64_t length() const { return length_; }
+  int64_t window() const { return std::ssize(weights_); }
+  int64_t count() const { return count_; }
+  // One for each of a window's elements. A voxel's weight is the product over the axes.
+  const std::vector<float>& weights() const { return weights_; }
+
+  // Never decreases. Negative where the axis is shorter than the window, and so is padded.
+  int64_t Start(int64_t index) const;
+  // The part of the axis that a window covers.
+  Range Covered(int64_t index) const;
+  // The windows that cover any of `elements`.
+  Range Covering(Range elements) const;
+
+ private:
+  int64_t FirstStartingFrom(int64_t position) const;
+
+  int64_t length_;
+  int64_t count_ = 1;
+  double step_ = 0;
+  std::vector<float> weights_;
+};
+
+}  // namespace cuboid

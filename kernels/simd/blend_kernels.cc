@@ -1,0 +1,38 @@
+#include "kernels/simd/blend_kernels.h"
+
+#include "kernels/simd/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+namespace {
+
+void AddWeighted(float* sums, const float* scores, const float* weights, float factor, float floor,
+                 int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vector weight = hn::Max(hn::Mul(Splat(factor), LoadVector(weights + i)), Splat(floor));
+    StoreVector(hn::Add(LoadVector(sums + i), hn::Mul(LoadVector(scores + i), weight)), sums + i);
+  }
+  for (; i < count; ++i) sums[i] += scores[i] * std::max(factor * weights[i], floor);
+}
+
+void Divide(float* sums, const float* totals, int64_t voxels, int64_t channels) {
+  for (int64_t voxel = 0; voxel < voxels; ++voxel, sums += channels) {
+    const float inverse = 1 / totals[voxel];
+    for (int64_t channel = 0; channel < channels; ++channel) sums[channel] *= inverse;
+  }
+}
+
+}  // namespace
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+namespace cuboid {
+
+template <>
+const BlendKernels& BlendKernels::Compiled<kCompiledIsa>() {
+  static constexpr BlendKernels kKernels = {HWY_NAMESPACE::AddWeighted, HWY_NAMESPACE::Divide};
+  return kKernels;
+}
+
+}  // namespace cuboid

@@ -80,8 +80,7 @@ class OnnxModel final : public Model {
     const auto build = [&](const TensorSpec& window) {
       return Build({{request.inputs[0].name, window}}, request.outputs, /*argmax=*/false, team);
     };
-    build(request.inputs[0].spec);
-    Fail(StatusCode::kUnimplemented, "sliding windows are not in this build");
+    return PlanSlidingWindows(request.inputs[0].spec, *windows, build, request.options);
   }
 
  private:

@@ -1,1 +1,4 @@
 add_subdirectory(kernels)
+if(CUBOID_SERVICE)
+  add_subdirectory(rpc)
+endif()

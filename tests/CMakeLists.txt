@@ -25,3 +25,6 @@ cuboid_test(move_test SOURCES kernels/move/*.cc LIBRARIES cuboid_test_support)
 cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc
   LIBRARIES cuboid_test_support)
 cuboid_test(api_test SOURCES kernels/api/*.cc LIBRARIES cuboid_kernels cuboid_test_support)
+if(CUBOID_SERVICE)
+  cuboid_test(client_test SOURCES client/*.cc LIBRARIES cuboid_load cuboid_v1_grpc)
+endif()

@@ -8,3 +8,5 @@ function(cuboid_fuzzer name)
   target_link_libraries(${name} PRIVATE ${ARGN})
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
 endfunction()
+
+cuboid_fuzzer(npy_fuzzer cuboid_formats)

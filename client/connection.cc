@@ -8,9 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <condition_variable>
 #include <fstream>
-#include <mutex>
 #include <sstream>
 #include <utility>
 
@@ -98,18 +96,21 @@ bool ServerWentAway(const grpc::Status& status) {
   return status.error_code() == grpc::UNAVAILABLE || status.error_code() == grpc::CANCELLED;
 }
 
-void SleepUntil(system_clock::time_point time, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_until(lock, stop, time, [] { return false; });
+// gRPC reconnects promptly only while some thread waits on the channel, so this does not sleep.
+void Pause(grpc::Channel& channel, milliseconds length, const std::stop_token& stop) {
+  constexpr milliseconds kSlice{25};
+  const auto end = system_clock::now() + length;
+  while (!stop.stop_requested() && system_clock::now() < end) {
+    channel.WaitForStateChange(channel.GetState(true), system_clock::now() + kSlice);
+  }
 }
 
 }  // namespace
 
 Connection::Connection(ClientOptions options) : options_(std::move(options)) {
   Require(std::all_of(options_.token.begin(), options_.token.end(),
-                      [](char c) { return c > ' ' && c <= '~'; }),
-          "a token may hold only printable ASCII, without spaces");
+                      [](char c) { return c >= ' ' && c <= '~'; }),
+          "a token may hold only printable ASCII");
   const std::vector<Address> addresses = ParseAddresses(options_.server);
   const std::string first = StrCat(addresses[0].host, ":", addresses[0].port);
 
@@ -157,7 +158,7 @@ void Connection::Call(const CallOptions& options,
     if (retries >= options_.retries || system_clock::now() + pause >= deadline) {
       Fail(code, "no answer from the server at ", options_.server, ": ", status.error_message());
     }
-    SleepUntil(system_clock::now() + pause, options.stop);
+    Pause(*channel_, pause, options.stop);
     pause = std::min(2 * pause, kLongestPause);
   }
 }

@@ -92,8 +92,10 @@ struct ServerFlags {
     if (!token_file.empty()) {
       std::ifstream file(token_file);
       if (!file) FailOnFile("read", token_file);
-      file >> options.client.token;
-      Require(!options.client.token.empty(), token_file, " holds no token");
+      std::string& token = options.client.token;
+      std::getline(file >> std::ws, token);
+      token.erase(token.find_last_not_of(" \t\r") + 1);
+      Require(!token.empty(), token_file, " holds no token");
     }
     return options;
   }
@@ -218,7 +220,6 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", "cuboid " CUBOID_VERSION);
   app.require_subcommand(0, 1);
   app.footer(StrCat(kRunExamples, "\n  cuboid models\n  cuboid load conv3d --concurrency 1,2,4"));
-  ServerFlags server;
   RunCommand run;
   LoadCommand load;
   auto* run_app = app.add_subcommand("run", "Run an operator or a model on a file");
@@ -228,7 +229,11 @@ int Main(int argc, char** argv) {
       app.add_subcommand("health", "Exit with 0 if the server is serving")->footer("");
   AddRunFlags(*run_app, run);
   AddLoadFlags(*load_app, load);
-  for (CLI::App* command : {run_app, models_app, load_app, health_app}) server.AddTo(*command);
+  // One set each, or the environment would reach it through an idle command and override a flag.
+  std::map<CLI::App*, ServerFlags> server;
+  for (CLI::App* command : {run_app, models_app, load_app, health_app}) {
+    server[command].AddTo(*command);
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -240,13 +245,13 @@ int Main(int argc, char** argv) {
   }
 
   if (*run_app) {
-    Run(server.Resolve(0), run);
+    Run(server[run_app].Resolve(0), run);
   } else if (*models_app) {
-    PrintModels(server.Resolve(30));
+    PrintModels(server[models_app].Resolve(30));
   } else if (*health_app) {
-    CheckHealth(server.Resolve(5));
+    CheckHealth(server[health_app].Resolve(5));
   } else if (*load_app) {
-    if (!Load(server.Resolve(120), load)) return kThresholdMissed;
+    if (!Load(server[load_app].Resolve(120), load)) return kThresholdMissed;
   } else {
     std::cerr << app.help();
     return kBadUsage;

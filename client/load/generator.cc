@@ -65,12 +65,15 @@ class Generator {
   std::optional<Slot> NextSlot() {
     const std::scoped_lock lock(mutex_);
     const TimePoint now = LoadClock::now();
-    if (schedule_.rate == 0) return now < end_ ? std::optional(Slot{calls_++, now}) : std::nullopt;
+    // However long calls take, at least one is measured.
+    const bool in_time = now < end_ || last_due_ < begin_;
+    const auto take = [&](TimePoint due) { return Slot{calls_++, last_due_ = due}; };
+    if (schedule_.rate == 0) return in_time ? std::optional(take(now)) : std::nullopt;
     while (!stop_.stop_requested()) {
       const TimePoint due = begin_ + ToDuration(gaps_ / schedule_.rate - schedule_.warmup_seconds);
       if (due >= end_) break;
       gaps_ += schedule_.poisson ? std::exponential_distribution<double>()(random_) : 1;
-      if (now < end_) return Slot{calls_++, due};
+      if (now < end_ || (in_time && due >= begin_)) return take(due);
       if (due >= begin_) {
         Count(kNotSent, "--max-in-flight calls were still open when the time ran out");
       }
@@ -101,6 +104,7 @@ class Generator {
   std::mutex mutex_;
   TimePoint begin_;
   TimePoint end_;
+  TimePoint last_due_;
   Stage stage_;
   int64_t calls_ = 0;
   double gaps_ = 0;  // From the first call to the next, in mean gaps.

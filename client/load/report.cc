@@ -18,6 +18,24 @@ Distribution Measured(const Stage& stage, float Sample::*field) {
   return Distribution(std::move(values));
 }
 
+// In a closed loop, a call that straddles an end of the measured time counts by its share inside,
+// so a few long calls still give the right rate. In an open loop a call may spend most of its time
+// in a growing queue, so only its end counts.
+double Successes(const Stage& stage) {
+  double successes = 0;
+  for (const Sample& sample : stage.samples) {
+    const double start = sample.start_seconds;
+    const double end = start + sample.latency_ms / 1e3;
+    if (stage.schedule.rate > 0 || end <= start) {
+      successes += end < stage.schedule.seconds ? 1 : 0;
+    } else {
+      const double inside = std::min(end, stage.schedule.seconds) - std::max(start, 0.0);
+      successes += std::max(inside, 0.0) / (end - start);
+    }
+  }
+  return successes;
+}
+
 }  // namespace
 
 Distribution::Distribution(std::vector<float> values) : sorted_(std::move(values)) {
@@ -67,9 +85,8 @@ Summary Summarize(const Stage& stage) {
     const auto count = static_cast<double>(latency.size());
     summary.timeline.push_back({length * static_cast<double>(summary.timeline.size() + 1),
                                 count / length, latency.Percentile(50), latency.Percentile(99)});
-    summary.throughput += count;
   }
-  summary.throughput /= stage.schedule.seconds;
+  summary.throughput = Successes(stage) / stage.schedule.seconds;
   return summary;
 }
 

@@ -41,7 +41,7 @@ struct Summary {
   std::map<std::string, std::string> first_messages;
   int64_t requests = 0;
   int64_t errors = 0;
-  // Successes per second that ended within the measured time.
+  // Successes per second within the measured time.
   double throughput = 0;
   // Of the successes that were due within the measured time.
   Distribution latency;

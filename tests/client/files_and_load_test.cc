@@ -167,12 +167,14 @@ TEST(Summarize, LeavesOutTheWarmUpAndJudgesThresholds) {
   stage.samples = {
       {-0.5, 900, 0, 0, 0}, {0, 100, 1, 10, 50}, {1, 200, 2, 20, 100}, {1.9, 300, 3, 30, 150}};
   const Summary summary = Summarize(stage);
-  EXPECT_EQ(summary.throughput, 1.5);
+  EXPECT_NEAR(summary.throughput, (4 / 9.0 + 2 + 1 / 3.0) / 2, 1e-6);
   EXPECT_EQ(summary.latency.Percentile(100), 300);
   EXPECT_DOUBLE_EQ(summary.queue_share(), 0.1);
   EXPECT_DOUBLE_EQ(summary.compute_share(), 0.5);
-  EXPECT_EQ(Judge({summary}, {200, 300, 1.5, 0.25}).size(), 0);
-  EXPECT_EQ(Judge({summary}, {199, 299, 1.6, 0.24}).size(), 4);
+  EXPECT_EQ(Judge({summary}, {200, 300, 1.3, 0.25}).size(), 0);
+  EXPECT_EQ(Judge({summary}, {199, 299, 1.4, 0.24}).size(), 4);
+  stage.schedule.rate = 2;
+  EXPECT_EQ(Summarize(stage).throughput, 1.5);
 }
 
 }  // namespace

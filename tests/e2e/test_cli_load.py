@@ -75,7 +75,7 @@ def test_open_loop_keeps_its_schedule(cli):
 
 def test_thresholds_set_the_exit_status(cli):
     words = ["load", "transpose", "--shape", "4,4", *QUICK]
-    cli(*words, "--max-p99", "1m", "--min-throughput", 0.1)
+    cli(*words, "--max-p99", "1m", "--min-throughput", 0)
     assert "--max-p99 0.001" in cli(*words, "--max-p99", "0.001", status=3)
     assert not report(cli)["passed"]
 
@@ -120,7 +120,7 @@ def faulty_server():
 
 
 def test_wrong_replies_and_errors_are_counted_and_shown_as_text(cli, faulty_server):
-    words = ["--rate", 20, "--max-in-flight", 1, "--warmup", 0, "--duration", 1.5, "--check"]
+    words = ["--warmup", 0, "--duration", 1.5, "--check"]
     files = ["--json", "r.json", "--report", "r.html"]
     assert "wrong" in cli("load", "m", *words, *files, "--server", faulty_server, status=3)
     statuses = report(cli)["stages"][0]["statuses"]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import signal
+import subprocess
 import time
 
 import nibabel
@@ -294,3 +295,29 @@ def test_progress_on_a_terminal_and_ctrl_c(cli, start_server):
     assert cli.files() == before
     while not any("CANCELLED" in name and count for name, count in server.metrics().items()):
         time.sleep(0.01)
+
+
+def test_mutual_tls_and_a_token(cli, start_server):
+    def certificate(name):
+        options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        options += f" -keyout {name}.key -out {name}.pem"
+        subject = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+        command = ["openssl", *options.split(), *subject]
+        subprocess.run(command, cwd=cli.folder, check=True, capture_output=True)
+        return ["--tls-cert", cli.folder / f"{name}.pem", "--tls-key", cli.folder / f"{name}.key"]
+
+    own, identity = certificate("cuboid.test"), certificate("client")
+    (cli.folder / "token").write_bytes(b"\r\n open sesame \r\n")
+    token = ["--token-file", cli.folder / "token"]
+    server = start_server(*own, "--tls-client-ca", identity[1], *token)
+    where = ["--server", server.address]
+    trust = [*where, "--tls-ca", own[1], "--tls-server-name", "cuboid.test"]
+
+    x = noise(70, 70, 70)
+    result = cli.run("transpose", cli.save("x.npy", x), *trust, *identity, *token)
+    np.testing.assert_array_equal(result, x.T)
+    cli("load", "transpose", "--api", "oip", "--warmup", 0, "--duration", 0.1, *trust, *identity, *token)
+    cli("health", *trust, *identity)
+    assert "--token-file" in cli.error("models", *trust, *identity)
+    for flawed in (where, trust, [*where, "--tls-ca", own[1], *identity]):
+        assert "--tls" in cli.error("models", *flawed, *token, "--retries", 0)

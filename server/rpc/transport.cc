@@ -259,7 +259,7 @@ class Transport::Implementation {
   ~Implementation() {
     for (NetworkThread& thread : threads_) thread.AbortCalls();
     server_->Shutdown(std::chrono::system_clock::now() + 3 * kTick);
-    server_.reset();
+    threads_.clear();  // The events that they drain still refer to the server.
   }
 
   int port() const { return port_; }

@@ -10,3 +10,4 @@ function(cuboid_fuzzer name)
 endfunction()
 
 cuboid_fuzzer(npy_fuzzer cuboid_formats)
+cuboid_fuzzer(request_fuzzer cuboid_codec)

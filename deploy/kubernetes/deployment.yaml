@@ -38,6 +38,8 @@ spec:
             - {name: CUBOID_METRICS_LISTEN, value: "0.0.0.0:8002"}
             - {name: CUBOID_LOG_FORMAT, value: json}
             - {name: CUBOID_GRACE_PERIOD, value: "25"}
+            # Clients look for new pods when a connection ends.
+            - {name: CUBOID_MAX_CONNECTION_AGE, value: "60"}
           ports:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}

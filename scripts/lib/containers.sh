@@ -19,7 +19,7 @@ else
 
   # base_image 12|13: prints the name of an image that, like debian:12-slim, has no manuals.
   base_image() {
-    local name=localhost/debian-minbase:$1 tree=$cache/debian-$1
+    local name=localhost/debian-minbase:$1 tree=${cache:?}/debian-$1
     local -A suites=([12]=bookworm [13]=trixie)
     if ! engine image exists "$name"; then
       step "Making $name"

@@ -1,0 +1,66 @@
+"""What users install: the CMake package, the .deb and the Python client, each outside the tree."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_find_package(bin_dir, server, tmp_path):
+    run("cmake", "--install", bin_dir.parent, "--prefix", tmp_path / "staged")
+    prefix = (tmp_path / "staged").rename(tmp_path / "moved")
+    source, build = shutil.copytree(ROOT / "tests/package", tmp_path / "source"), tmp_path / "build"
+    run("cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", build)
+    assert run(build / "consumer", server.address) == "kernels 8 27\nclient 8 27\n"
+    assert str(ROOT) not in (build / "build.ninja").read_text()
+
+
+def test_deb(bin_dir, start_server, tmp_path):
+    run("cpack", "--config", bin_dir.parent / "CPackConfig.cmake", "-B", tmp_path)
+    (programs,), (dev,) = tmp_path.glob("cuboid_*.deb"), tmp_path.glob("cuboid-dev_*.deb")
+    assert "libgrpc++" in run("dpkg-deb", "--field", programs, "Depends")
+    assert "CuboidConfig.cmake" in run("dpkg-deb", "--contents", dev)
+    run("dpkg-deb", "--extract", programs, tmp_path)
+    server = start_server(program=tmp_path / "usr/bin/cuboid-server")
+    np.save(tmp_path / "ones.npy", np.ones((3, 3, 3), np.float32))
+    arguments = f"run conv3d ones.npy --input filter=ones.npy -o y.npy --server {server.address}"
+    run(tmp_path / "usr/bin/cuboid", *arguments.split(), cwd=tmp_path)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy").diagonal().diagonal(), [8, 27, 8], 2e-5)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_python_client(origin, server, tmp_path):
+    pip = [sys.executable, "-m", "pip"]
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    repository = tmp_path / "repository"
+    package = shutil.copytree(ROOT / "client/python", repository / "client/python")
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, package)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for step in ("init", "add .", "commit --no-gpg-sign -m client"):
+            run(*git, *step.split(), cwd=repository)
+        requirement = f"git+{repository.as_uri()}#subdirectory=client/python"
+    run(*pip, "install", *offline, "--target", tmp_path / "site", requirement)
+    program = f"""
+import cuboid, numpy, tritonclient.grpc
+ones = numpy.ones((3, 3, 3, 1, 1), "float32")
+print(cuboid.__file__, round(cuboid.Client("{server.address}").conv3d(ones[..., 0], ones).max()))
+"""
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    output = run(sys.executable, "-c", program, cwd=tmp_path, env=env)
+    assert output == f"{tmp_path}/site/cuboid/__init__.py 27\n"

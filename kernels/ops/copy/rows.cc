@@ -1,6 +1,7 @@
 #include "kernels/ops/copy/rows.h"
 
 #include <cstdlib>
+#include <utility>
 
 #include "kernels/base/memory.h"
 
@@ -56,9 +57,6 @@ class RowCopier {
           .source_pitch = across_.source,
           .target_pitch = across_.target,
           .ahead = ahead_};
-      for (int64_t i = 0; transposes_ && i < tile.count; ++i) {
-        __builtin_prefetch(tile.source + i * tile.source_stride + 2 * kCacheLine, 0, 2);
-      }
       if (stores_ == Stores::kStaged) {
         Stage(tile, buffer.data());
       } else if (stores_ == Stores::kStreamed) {
@@ -77,15 +75,18 @@ class RowCopier {
 
   void ChooseTile() {
     const int64_t item = mover_.item_bytes;
-    const bool far = std::abs(along_.source) > kNearBytes;
+    far_ = std::abs(along_.source) > kNearBytes;
+    // Such a tile is moved column by column, each a cache line of the source.
+    transposes_ = far_ && item < kCacheLine && across_.source == item;
     tile_items_ = CeilDiv(kRunBytes, item);
-    if (far)
+    if (transposes_) {
+      tile_items_ = std::min(tile_items_, kBufferBytes / 2 / kCacheLine);
+    } else if (far_) {
       tile_items_ = std::min(tile_items_, std::max(kMaxStreams, CeilDiv(kFarRunBytes, item)));
+    }
     tile_items_ = RoundUp(tile_items_, mover_.period);
     if (along_.count < 2 * tile_items_) tile_items_ = along_.count;
     tile_rows_ = std::max<int64_t>(kTileBytes / (tile_items_ * item), 1);
-    // Each narrow item then uses up the cache line that it is read from.
-    transposes_ = far && item < 32 && across_.source == item;
     if (transposes_) tile_rows_ = std::max(tile_rows_, kCacheLine / item);
     tile_rows_ = std::min(tile_rows_, across_.count);
     // The last tile takes in a remainder of less than a period.
@@ -95,8 +96,8 @@ class RowCopier {
     const int64_t height = std::abs(across_.source) * tile_rows_;
     const int64_t width = std::abs(along_.source) * tile_items_;
     rows_first_ = height < width;
-    ahead_ = far ? std::clamp(2 * height, 4 * kCacheLine, kAhead)
-                 : std::clamp(width, kAhead, 2 * kAhead);
+    ahead_ = far_ ? std::clamp(2 * height, 2 * kCacheLine, kAhead)
+                  : std::clamp(width, kAhead, 2 * kAhead);
   }
 
   void ChooseStores() {
@@ -120,7 +121,12 @@ class RowCopier {
     }
   }
 
-  void Move(const UnitRows& tile) const {
+  void Move(UnitRows tile) const {
+    if (transposes_) {
+      std::swap(tile.count, tile.rows);
+      std::swap(tile.source_stride, tile.source_pitch);
+      std::swap(tile.target_stride, tile.target_pitch);
+    }
     if (mover_.pattern == nullptr) return nest_.kernels->copy_units(tile);
     const int64_t last = tile.count - mover_.period;
     const int64_t periods = tile.count / mover_.period;
@@ -136,12 +142,16 @@ class RowCopier {
 
   void Stage(UnitRows tile, std::byte* buffer) const {
     const int64_t run = tile.count * tile.unit;
+    // The stores share the prefetching of the source, so that memory is read and written at once.
+    const auto distance = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tile.source) -
+                                               reinterpret_cast<uintptr_t>(buffer));
     const UnitRows runs = {.source = buffer,
                            .target = tile.target,
                            .unit = abutting_ ? run * tile.rows : run,
                            .count = abutting_ ? 1 : tile.rows,
                            .source_stride = run,
-                           .target_stride = tile.target_pitch};
+                           .target_stride = tile.target_pitch,
+                           .ahead = far_ ? 0 : distance + tile.ahead + run * tile.rows / 2};
     PrefetchEnds(runs);
     tile.target = buffer;
     tile.target_pitch = run;
@@ -159,6 +169,7 @@ class RowCopier {
   int64_t item_tiles_ = 0;
   int64_t row_tiles_ = 0;
   int64_t ahead_ = 0;
+  bool far_ = false;
   bool rows_first_ = false;
   // Whether this is a transposition of narrow items.
   bool transposes_ = false;

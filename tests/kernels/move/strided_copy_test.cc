@@ -63,11 +63,14 @@ TEST(StridedCopy, JoinsAndPartsEveryChannelCount) {
 
 TEST(StridedCopy, TransposesMatricesOfManyTiles) {
   Random random(2);
-  for (const int64_t size : {1, 2, 4, 8, 12, 84}) {
+  for (const int64_t size : {1, 2, 4, 8, 12, 40, 84}) {
     const int64_t side = size > 8 ? 60 : 300;
     ExpectCopy(random, Transposing(size, {side + 1, side + 33}, {1, 0}));
     ExpectCopy(random, Transposing(size, {side / 2, 2, side}, {2, 1, 0}));
   }
+  // The largest tiles of pixels.
+  ExpectCopy(random, Transposing(1, {511, 345, 3}, {1, 0, 2}));
+  ExpectCopy(random, Transposing(7, {511, 150}, {1, 0}));
 }
 
 TEST(StridedCopy, CopiesUnitsOfEveryLength) {

@@ -27,4 +27,6 @@ cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc
 cuboid_test(api_test SOURCES kernels/api/*.cc LIBRARIES cuboid_kernels cuboid_test_support)
 if(CUBOID_SERVICE)
   cuboid_test(client_test SOURCES client/*.cc LIBRARIES cuboid_load cuboid_v1_grpc)
+  cuboid_test(builtin_test SOURCES server/models/builtin_test.cc
+    LIBRARIES cuboid_models cuboid_test_support)
 endif()

@@ -128,15 +128,14 @@ Job::Job(const JobOptions& options, ModelInfo model, Volume main,
   } else if (!IsFloat(type) && (is_convolution() || is_pooling() || options.normalization)) {
     type = DataType::kFp32;
   }
-  const std::optional<AxisRoles> roles = WantedRoles(unnamed->name, main);
-  main_ = Place(std::move(main), roles);
+  main_ = Place(std::move(main), WantedRoles(unnamed->name));
   Add(unnamed->name, main_.volume.array, options.type.value_or(type));
   for (const auto& [name, volume] : others) AddInput(name, volume);
 }
 
 void Job::AddInput(const std::string& name, const Volume& volume) {
   if (!is_operator()) {
-    Add(name, Place(volume, WantedRoles(name, volume)).volume.array, Declared(name).spec.type);
+    Add(name, Place(volume, WantedRoles(name)).volume.array, Declared(name).spec.type);
     return;
   }
   const bool plain = is_convolution() && name == "filter" && volume.array.rank() == 3;
@@ -159,7 +158,7 @@ const TensorInfo& Job::Declared(const std::string& name) const {
   Fail(StatusCode::kInvalidArgument, model_.name, " has no input '", name, "', only ", names);
 }
 
-std::optional<AxisRoles> Job::WantedRoles(const std::string& name, const Volume& volume) const {
+std::optional<AxisRoles> Job::WantedRoles(const std::string& name) const {
   if (is_convolution() || is_pooling()) return RolesOf(parameters_.data_format());
   if (is_operator()) {
     // Three block sizes leave a plain volume no axis to serve as the batch.
@@ -168,12 +167,9 @@ std::optional<AxisRoles> Job::WantedRoles(const std::string& name, const Volume&
   }
   const Shape& declared = Declared(name).spec.shape;
   if (declared.size() != 5) return std::nullopt;
-  const Shape& shape = volume.array.shape;
-  const int64_t channels = shape.size() > 3 ? shape.back() : 1;
-  const bool last =
-      declared[4] == channels && declared[1] != channels &&
-      (shape.size() == 3 || volume.geometry || declared[1] != shape[shape.size() > 4 ? 1 : 0]);
-  return last ? kChannelsLast : kChannelsFirst;
+  // ONNX does not record a layout, and only networks from Keras tend to keep channels last.
+  const auto few = [](int64_t size) { return size >= 1 && size <= 4; };
+  return few(declared[4]) && !few(declared[1]) ? kChannelsLast : kChannelsFirst;
 }
 
 // The same taps filter each channel on its own.

@@ -71,7 +71,7 @@ class Job {
 
  private:
   const TensorInfo& Declared(const std::string& name) const;
-  std::optional<AxisRoles> WantedRoles(const std::string& name, const Volume& volume) const;
+  std::optional<AxisRoles> WantedRoles(const std::string& name) const;
   Array PlainFilter(const Array& taps);
   void Add(const std::string& name, const Array& array, DataType type);
 

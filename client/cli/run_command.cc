@@ -141,7 +141,8 @@ std::list<OutputFile> OpenOutputs(const std::vector<std::string>& arguments,
     }
     files.emplace_back(name, path);
     Require(taken_names.insert(name).second, "-o gives the output ", name, " twice");
-    Require(taken_paths.insert(std::filesystem::weakly_canonical(path)).second,
+    Require(taken_paths.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(path)))
+                .second,
             "-o gives the file ", path, " twice");
   }
   return files;

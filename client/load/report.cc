@@ -73,18 +73,21 @@ Summary Summarize(const Stage& stage) {
   if (stage.schedule.seconds <= 0) return summary;
 
   // Slices with too few calls would chart only noise.
-  std::vector<std::vector<float>> slices(std::clamp<size_t>(stage.samples.size() / 20, 4, 60));
-  const double length = stage.schedule.seconds / static_cast<double>(slices.size());
+  const size_t slices = std::clamp<size_t>(stage.samples.size() / 20, 4, 60);
+  const double length = stage.schedule.seconds / static_cast<double>(slices);
+  std::vector<double> ended(slices);
+  std::vector<std::vector<float>> latencies(slices);
   for (const Sample& sample : stage.samples) {
     const double end = std::max(sample.start_seconds + sample.latency_ms / 1e3, 0.0);
     const auto slice = static_cast<size_t>(end / length);
-    if (slice < slices.size()) slices[slice].push_back(sample.latency_ms);
+    if (slice >= slices) continue;
+    ++ended[slice];
+    if (sample.start_seconds >= 0) latencies[slice].push_back(sample.latency_ms);
   }
-  for (std::vector<float>& slice : slices) {
-    const Distribution latency(std::move(slice));
-    const auto count = static_cast<double>(latency.size());
-    summary.timeline.push_back({length * static_cast<double>(summary.timeline.size() + 1),
-                                count / length, latency.Percentile(50), latency.Percentile(99)});
+  for (size_t slice = 0; slice < slices; ++slice) {
+    const Distribution latency(std::move(latencies[slice]));
+    summary.timeline.push_back({length * static_cast<double>(slice + 1), ended[slice] / length,
+                                latency.Percentile(50), latency.Percentile(99)});
   }
   summary.throughput = Successes(stage) / stage.schedule.seconds;
   return summary;
@@ -102,15 +105,16 @@ std::vector<std::string> Judge(const std::vector<Summary>& stages, const Thresho
                                       ? ": no call succeeded"
                                       : ": no call began in the measured time; raise --duration"));
     }
-    const auto check = [&](const char* flag, std::optional<double> limit, double value, bool most) {
+    const auto check = [&](const char* name, double value, const char* unit,
+                           std::optional<double> limit, bool most) {
       if (!limit || !(most ? value > *limit : value < *limit)) return;
-      failures.push_back(
-          StrCat(label, ": measured ", FormatFigure(value), " against ", flag, " ", *limit));
+      failures.push_back(StrCat(label, ": ", name, " is ", FormatFigure(value), unit,
+                                most ? ", over" : ", under", " the limit of ", *limit, unit));
     };
-    check("--max-p50", thresholds.max_p50_ms, stage.latency.Percentile(50), true);
-    check("--max-p99", thresholds.max_p99_ms, stage.latency.Percentile(99), true);
-    check("--min-throughput", thresholds.min_throughput, stage.throughput, false);
-    check("--max-error-rate", thresholds.max_error_rate, stage.error_rate(), true);
+    check("p50", stage.latency.Percentile(50), " ms", thresholds.max_p50_ms, true);
+    check("p99", stage.latency.Percentile(99), " ms", thresholds.max_p99_ms, true);
+    check("throughput", stage.throughput, "/s", thresholds.min_throughput, false);
+    check("the error rate", stage.error_rate(), "", thresholds.max_error_rate, true);
   }
   return failures;
 }

@@ -76,7 +76,7 @@ def test_open_loop_keeps_its_schedule(cli):
 def test_thresholds_set_the_exit_status(cli):
     words = ["load", "transpose", "--shape", "4,4", *QUICK]
     cli(*words, "--max-p99", "1m", "--min-throughput", 0)
-    assert "--max-p99 0.001" in cli(*words, "--max-p99", "0.001", status=3)
+    assert "over the limit of 0.001 ms" in cli(*words, "--max-p99", "0.001", status=3)
     assert not report(cli)["passed"]
 
 

@@ -1,4 +1,5 @@
 // oneDNN at its best: each layout is tried and the fastest kept, and no reorder is timed.
+#include <cstring>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
@@ -64,7 +65,7 @@ std::optional<Prepared> PrepareConvolution(Problem& problem, dnnl::algorithm alg
       {output.get_desc().get_dims(), kF32, output_layout}, dims(window.strides),
       dims(window.dilations, 1), dims(window.padding.before), dims(window.padding.after), {}, true);
   // Its reference implementation takes minutes.
-  if (!plan || std::string_view(plan.impl_info_str()).starts_with("ref")) return std::nullopt;
+  if (!plan || std::strstr(plan.impl_info_str(), "ref") != nullptr) return std::nullopt;
 
   const auto buffers = std::make_shared<std::vector<Buffer>>();
   const std::unordered_map<int, memory> arguments = {
@@ -120,7 +121,8 @@ std::optional<Prepared> PrepareOneDnn(Problem& problem, Isa isa, int /*threads*/
             : PrepareConvolution<dnnl::convolution_forward>(
                   problem, dnnl::algorithm::convolution_auto, input, output);
     if (!candidate) continue;
-    const double time = std::min({candidate->run(), candidate->run(), candidate->run()});
+    double time = candidate->run();
+    if (!best || time < 3 * best_time) time = std::min({time, candidate->run(), candidate->run()});
     if (!best || time < best_time) {
       best = candidate;
       best_time = time;

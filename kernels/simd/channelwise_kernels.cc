@@ -1,4 +1,5 @@
 #include <limits>
+#include <numeric>
 
 #include "kernels/simd/finish.h"
 #include "kernels/simd/tile_walker.h"
@@ -64,33 +65,62 @@ HWY_NOINLINE void ReduceTile(const WindowRegion& region, const Tile& tile,
   }
 }
 
+// Takes `group` neighbouring voxels as one. With more than one, their channels fit in kWidth.
 template <Reduction kReduction>
-void ReduceChannelwise(const WindowRegion& region, const float* input,
-                       const ChannelwiseOperands& operands, int64_t channels,
-                       const OutputPlane& plane) {
+void ReduceGroups(const WindowRegion& region, const float* input,
+                  const ChannelwiseOperands& operands, int64_t channels, int64_t group,
+                  const OutputPlane& plane) {
   HWY_ALIGN float results[kMaxTileVoxels * kWidth];
   Tile tile;
   for (TileWalker walker(region, input); !walker.done();) {
     walker.Take<kMaxTileVoxels>(tile);
     for (int64_t first = 0; first < channels; first += kWidth) {
-      const int64_t width = std::min(kWidth, channels - first);
+      const int64_t width = std::min(kWidth, channels * group - first);
       int64_t c = 0;
       const auto cover = [&](auto reduce, int64_t least, int64_t step) {
-        for (; c + least <= width; c += step)
+        for (; c + least <= width; c += step) {
           reduce(region, tile, operands, first + c, width - c, results + c);
+        }
       };
       cover(ReduceTile<kReduction, kChannelwiseVectors, false>, kWidth, kWidth);
       cover(ReduceTile<kReduction, 2, false>, kWidth / 2, kWidth / 2);
       cover(ReduceTile<kReduction, 1, false>, kLanes, kLanes);
       cover(ReduceTile<kReduction, 1, true>, 1, kLanes);
-      Finish(plane, {{results, kWidth}, tile.count, tile.voxels, 0, first, width});
+      if (group == 1) {
+        Finish(plane, {{results, kWidth}, tile.count, tile.voxels, 0, first, width});
+        continue;
+      }
+      for (int m = 0; m < tile.count; ++m) {
+        Finish(plane,
+               {{results + m * kWidth, channels}, group, nullptr, tile.voxels[m], 0, channels});
+      }
     }
   }
 }
 
+template <Reduction kReduction>
+void ReduceChannelwise(const WindowRegion& region, const float* input,
+                       const ChannelwiseOperands& operands, int64_t channels,
+                       const OutputPlane& plane) {
+  WindowRegion rest = region;
+  if (channels % kLanes != 0 && channels <= kWidth / 2 && region.input_column_step == channels &&
+      region.voxel_column_step == 1) {
+    const int64_t group = std::min(kWidth / channels, kLanes / std::gcd<int64_t>(channels, kLanes));
+    WindowRegion grouped = region;
+    grouped.columns /= group;
+    grouped.input_column_step *= group;
+    grouped.voxel_column_step = group;
+    ReduceGroups<kReduction>(grouped, input, operands, channels, group, plane);
+    rest.columns %= group;
+    rest.first_voxel += grouped.columns * group;
+    input += grouped.columns * grouped.input_column_step;
+  }
+  ReduceGroups<kReduction>(rest, input, operands, channels, 1, plane);
+}
+
 void Depthwise(const WindowRegion& region, const float* input, const float* weights,
                int64_t channels, const OutputPlane& plane) {
-  ReduceChannelwise<Reduction::kWeightedSum>(region, input, {weights, RoundUp(channels, kLanes)},
+  ReduceChannelwise<Reduction::kWeightedSum>(region, input, {weights, RoundUp(channels, kWidth)},
                                              channels, plane);
 }
 
@@ -113,7 +143,7 @@ namespace cuboid {
 template <>
 const ChannelwiseKernels& ChannelwiseKernels::Compiled<kCompiledIsa>() {
   using namespace HWY_NAMESPACE;
-  static constexpr ChannelwiseKernels kKernels = {kLanes, Depthwise, Maximum, ScaledSum};
+  static constexpr ChannelwiseKernels kKernels = {kWidth, Depthwise, Maximum, ScaledSum};
   return kKernels;
 }
 

@@ -221,15 +221,17 @@ void Convolve(const WindowRegion& region, const float* input, int64_t input_chan
 
 constexpr TileAxis kDepthAxis = TileAxis::kF2x3;
 
-void TransformDepth(const std::array<const float*, 4>& planes, int64_t voxel_stride, int64_t voxels,
+void TransformDepth(const std::array<const float*, 4>& planes, int64_t voxel_stride, Range voxels,
                     int64_t channels, float* points, int64_t point_step) {
-  if (voxel_stride == channels) channels *= std::exchange(voxels, 1);
-  for (int64_t voxel = 0; voxel < voxels; ++voxel) {
+  const int64_t first = voxels.begin * voxel_stride;
+  int64_t count = voxels.size();
+  if (voxel_stride == channels) channels *= std::exchange(count, 1);
+  for (int64_t voxel = 0; voxel < count; ++voxel) {
     for (int64_t c = 0; c < channels; c += kLanes) {
       const int64_t lanes = std::min<int64_t>(kLanes, channels - c);
       Line x;
       CUBOID_UNROLL for (int p = 0; p < kPoints<kDepthAxis>; ++p) {
-        x[p] = planes[p] ? LoadFirst(planes[p] + voxel * voxel_stride + c, lanes) : Zeros();
+        x[p] = planes[p] ? LoadFirst(planes[p] + first + voxel * voxel_stride + c, lanes) : Zeros();
       }
       TransformInputLine<kDepthAxis>(x);
       CUBOID_UNROLL for (int p = 0; p < kPoints<kDepthAxis>; ++p) {
@@ -269,7 +271,7 @@ HWY_NOINLINE bool ConvolvePairTile(const Panel& panel, const Tile& tile, const P
 template <int kVectors>
 bool ConvolvePairPanel(const WindowRegion& region, const float* input, int64_t input_channels,
                        const float* weights, Range channels, const PlanePair& pair) {
-  constexpr int kVoxels = TileVoxels(2 * kVectors);
+  constexpr int kVoxels = std::min(6, TileVoxels(2 * kVectors));
   const Panel panel = MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights,
                                 channels, pair.planes[0]);
   Tile tile;

@@ -64,10 +64,10 @@ struct DirectKernels {
   // at once. The weights are [tap][input channel / fold][lanes / fold channels][fold].
   Convolve convolve_folded;
 
-  // Turns `voxels` voxels of four planes, null for padding, into four dense ones `point_step`
+  // Turns some voxels of four planes, null for padding, into four dense ones `point_step`
   // apart.
   void (*transform_depth)(const std::array<const float*, 4>& planes, int64_t voxel_stride,
-                          int64_t voxels, int64_t channels, float* points, int64_t point_step);
+                          Range voxels, int64_t channels, float* points, int64_t point_step);
   // As `convolve`, for two vectors at most. Returns false, with the region unfinished, if a result
   // is not finite.
   bool (*convolve_pair)(const WindowRegion& region, const float* input, int64_t input_channels,
@@ -79,9 +79,10 @@ struct DirectKernels {
 
 // Each output channel comes from its own input channel.
 struct ChannelwiseKernels {
-  int lanes;
+  // Few channels fill the vectors by going several voxels at a time, up to this many floats.
+  int width;
 
-  // The weights are [tap][channels, padded to whole vectors].
+  // The weights are [tap][channels, repeated to fill a multiple of `width`].
   void (*depthwise)(const WindowRegion& region, const float* input, const float* weights,
                     int64_t channels, const OutputPlane& plane);
   void (*maximum)(const WindowRegion& region, const float* input, int64_t channels,

@@ -88,14 +88,14 @@ struct PrefetchQueue {
   }
 };
 
-// One point's matrix product: `tiles` rows by `inputs` channels by `output_vectors` vectors.
+// One point's matrix product: `tiles` rows by `inputs` channels by `outputs` channels.
 struct PointProduct {
   const float* input;
   float* output;
   int64_t vector_stride;
   int64_t tiles;
   int64_t inputs;
-  int64_t output_vectors;
+  int64_t outputs;
   // Pairs of output vectors, and then any last one, each as [input][output].
   const float* weights;
   // From `input` to the next point's, in floats.

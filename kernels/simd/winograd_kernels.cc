@@ -147,54 +147,79 @@ HWY_INLINE const float* TakeLines(PrefetchQueue& queue, int64_t lines, const flo
   return first;
 }
 
-template <int kRows, int kVectors>
+// Some CPUs run a 512-bit operation as two halves, so a last vector that is half empty goes as one.
+using HalfFloats = hn::CappedTag<float, kLanes == 16 ? 8 : kLanes>;
+
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> Narrowed(Vector value) {
+  if constexpr (hn::MaxLanes(Tag()) == kLanes) {
+    return value;
+  } else {
+    return LowerHalf(Tag(), value);
+  }
+}
+
+template <class Tag>
+HWY_INLINE Vector Widened(hn::Vec<Tag> value) {
+  if constexpr (hn::MaxLanes(Tag()) == kLanes) {
+    return value;
+  } else {
+    return ZeroExtendVector(kFloats, value);
+  }
+}
+
+// A register tile of one vector of the type LastTag, after a whole one if kPair.
+template <int kRows, bool kPair, class LastTag>
 HWY_NOINLINE void MultiplyTile(const PointProduct& product, const float* input,
                                const float* weights, float* output, PrefetchQueue& queue) {
   constexpr int64_t kWeightsAhead = 1024;
-  Vector sum[kRows][kVectors];
+  constexpr int64_t kLast = kPair ? kLanes : 0;
+  Vector first[kRows];
+  hn::Vec<LastTag> last[kRows];
   CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = Zeros();
+    first[m] = Zeros();
+    last[m] = hn::Zero(LastTag());
   }
   for (int64_t left = product.inputs; left > 0; left -= kLanes, input += product.vector_stride) {
-    CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-      Prefetch(input + product.next_point, m * kTileFloats);
-    }
+    CUBOID_UNROLL for (int m = 0; m < kRows; ++m)
+        Prefetch(input + product.next_point, m * kTileFloats);
     const int64_t steps = std::min<int64_t>(left, kLanes);
     const float* wanted = TakeLines(queue, steps, weights);
-    for (int64_t k = 0; k < steps; ++k) {
+    for (int64_t k = 0; k < steps; ++k, weights += kLast + kLanes) {
       Prefetch<2>(wanted, k * kLineFloats);
-      Vector w[kVectors];
-      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v, weights += kLanes) {
-        w[v] = LoadVector(weights);
-        if (v * kLanes % kLineFloats == 0) Prefetch(weights, kWeightsAhead);
-      }
+      Prefetch(weights, kWeightsAhead);
+      if (kLast >= kLineFloats) Prefetch(weights, kWeightsAhead + kLast);
+      const Vector first_weights = LoadVector(weights);
+      const auto last_weights = hn::LoadU(LastTag(), weights + kLast);
       CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
         const Vector value = Splat(input[m * kTileFloats + k]);
-        CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sum[m][v] = hn::MulAdd(value, w[v], sum[m][v]);
-        }
+        if (kPair) first[m] = hn::MulAdd(value, first_weights, first[m]);
+        last[m] = hn::MulAdd(Narrowed<LastTag>(value), last_weights, last[m]);
       }
     }
   }
-  const int64_t vector_stride = product.vector_stride;
-  CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
-    CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-      StoreVector(sum[m][v], output + v * vector_stride + m * kTileFloats);
-    }
+  float* last_output = output + (kPair ? product.vector_stride : 0);
+  CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+    if (kPair) StoreVector(first[m], output + m * kTileFloats);
+    StoreVector(Widened<LastTag>(last[m]), last_output + m * kTileFloats);
   }
 }
 
-template <int kVectors, int... kIndices>
+template <bool kPair, class LastTag, int... kIndices>
 constexpr auto TilesByRows(std::integer_sequence<int, kIndices...> /*indices*/) {
-  return std::array{MultiplyTile<kIndices + 1, kVectors>...};
+  return std::array{MultiplyTile<kIndices + 1, kPair, LastTag>...};
 }
 
 void Multiply(const PointProduct& product, PrefetchQueue& queue) {
-  static constexpr std::array kTiles = {
-      TilesByRows<1>(std::make_integer_sequence<int, kTileRows>()),
-      TilesByRows<2>(std::make_integer_sequence<int, kTileRows>())};
-  for (int64_t v = 0; v < product.output_vectors; v += 2) {
-    const auto& by_rows = kTiles[v + 1 < product.output_vectors ? 1 : 0];
+  constexpr auto kRowCounts = std::make_integer_sequence<int, kTileRows>();
+  static constexpr auto kSingle = TilesByRows<false, Floats>(kRowCounts);
+  static constexpr auto kOneAndAHalf = TilesByRows<true, HalfFloats>(kRowCounts);
+  static constexpr auto kDouble = TilesByRows<true, Floats>(kRowCounts);
+  for (int64_t v = 0; v * kLanes < product.outputs; v += 2) {
+    const int64_t channels = product.outputs - v * kLanes;
+    const auto& by_rows = channels <= kLanes                ? kSingle
+                          : channels <= kLanes + kLanes / 2 ? kOneAndAHalf
+                                                            : kDouble;
     for (int64_t first = 0; first < product.tiles;) {
       // The last two register tiles share their rows evenly, since a short one runs slowly.
       const int64_t left = product.tiles - first;

@@ -30,19 +30,6 @@ OperatorPtr PlanConv(const Machine& machine, const TensorSpec& input, const Tens
   const double depth =
       may_transform ? DepthWinogradCost(machine, problem).value_or(kNever) : kNever;
   const double least = std::min({direct, narrow, depth, tile ? tile->cost : kNever});
-  if (const char* a = getenv("ALG")) {
-    if (*a == 'd') return PlanDirect(machine, problem);
-    if (*a == 'z' && depth < kNever) return PlanDepthWinograd(machine, problem);
-    if (*a == 'n' && narrow < kNever) return PlanNarrow(machine, problem);
-    if (*a == 'w' && tile) return PlanWinograd(machine, problem, tile->shape);
-    if (*a >= '0' && *a <= '5')
-      return PlanWinograd(machine, problem,
-                          {TileAxis(a[0] - '0'), TileAxis(a[1] - '0'), TileAxis(a[2] - '0')});
-  }
-  if (getenv("SHOW"))
-    fprintf(stderr, "d %.2f n %.2f z %.2f w %.2f %d%d%d\n", direct / 7e6, narrow / 7e6, depth / 7e6,
-            tile ? tile->cost / 7e6 : 0, tile ? (int)tile->shape[0] : 0,
-            tile ? (int)tile->shape[1] : 0, tile ? (int)tile->shape[2] : 0);
   if (tile && tile->cost == least) return PlanWinograd(machine, problem, tile->shape);
   if (depth == least) return PlanDepthWinograd(machine, problem);
   return narrow == least ? PlanNarrow(machine, problem) : PlanDirect(machine, problem);

@@ -7,13 +7,13 @@
 #include "kernels/ops/conv/panels.h"
 #include "kernels/ops/conv/winograd_filter.h"
 #include "kernels/ops/output_plane.h"
-#include "kernels/ops/voxel_loop.h"
 
 namespace cuboid {
 namespace {
 
 constexpr int64_t kPoints = SizesOf(TileAxis::kF2x3).points;
 constexpr int64_t kOutputs = SizesOf(TileAxis::kF2x3).outputs;
+constexpr int64_t kBandRows = 32;
 
 // The transformed filter, as a dense DHWIO filter with a tap for each point.
 ConvProblem Transformed(ConvProblem problem) {
@@ -47,10 +47,12 @@ class DepthWinograd : public WindowOperator {
         panels_(panels),
         direct_(PlanDirect(machine, problem)),
         kernels_(KernelsFor<DirectKernels>(machine.isa)),
-        plane_shape_{problem.geometry.axes[1].input * problem.geometry.axes[2].input,
-                     problem.inputs},
         // An odd number of cache lines apart, the points do not compete for the cache's sets.
-        point_floats_(RoundUp(ElementCount(plane_shape_), 32) + 16),
+        point_floats_(RoundUp(CheckedMul(std::min(InputRows({0, kBandRows}).size(),
+                                                  problem.geometry.axes[1].input),
+                                         problem.geometry.axes[2].input * problem.inputs),
+                              32) +
+                      16),
         direct_offset_(panels.packing().bytes) {}
 
   bool TakesEpilogue() const override { return true; }
@@ -65,7 +67,7 @@ class DepthWinograd : public WindowOperator {
   }
 
   int64_t ScratchBytes(int threads) const override {
-    return direct_->ScratchBytes(threads) + kPoints * point_floats_ * 4;
+    return threads * (direct_->ScratchBytes(1) + kPoints * point_floats_ * 4);
   }
 
   // The untransformed filter follows, for the blocks that must be computed directly.
@@ -81,16 +83,21 @@ class DepthWinograd : public WindowOperator {
     direct_->Pack(team, weights, packed + direct_offset_);
   }
 
-  void Run(const RunArguments& arguments) const override {
-    std::byte* points = arguments.scratch + direct_->ScratchBytes(arguments.team.threads);
+  // The block of a pair's first plane does both, a band of rows at a time.
+  void RunBlock(const RunArguments& arguments, const WindowBlock& block) const override {
+    if (block.plane % problem_.geometry.axes[0].output % kOutputs != 0) return;
+    std::byte* points = block.scratch + direct_->ScratchBytes(1);
     const std::array inputs = {Planes{points, 1, 0, problem_.inputs}, arguments.inputs[0]};
-    RunArguments tile = arguments;
-    tile.inputs = inputs;
-    for (int64_t plane = arguments.planes.begin; plane < arguments.planes.end;
-         plane += PlanesOfTile(plane)) {
-      TransformInput(arguments, plane, reinterpret_cast<float*>(points));
-      tile.planes = {plane, plane + 1};
-      RunBlocks(tile, direct_->ScratchBytes(1));
+    RunArguments transformed = arguments;
+    transformed.inputs = inputs;
+    const int64_t bands = CeilDiv(block.rows.size(), kBandRows);
+    for (int64_t index = 0; index < bands; ++index) {
+      const Range part = EvenPart(block.rows.size(), bands, index);
+      WindowBlock band = block;
+      band.rows = {block.rows.begin + part.begin, block.rows.begin + part.end};
+      band.first_input_row = std::max<int64_t>(InputRows(band.rows).begin, 0);
+      TransformInput(arguments.inputs[0], band, reinterpret_cast<float*>(points));
+      WindowOperator::RunBlock(transformed, band);
     }
   }
 
@@ -100,21 +107,25 @@ class DepthWinograd : public WindowOperator {
     return std::min(kOutputs, depth - plane % depth);
   }
 
-  void TransformInput(const RunArguments& arguments, int64_t plane, float* points) const {
-    const WindowAxis& depth = problem_.geometry.axes[0];
-    ForEachVoxelRun(arguments.team, plane_shape_, {0, 1}, [&](int64_t, Range voxels) {
-      std::array<const float*, kPoints> planes = {};
-      for (int64_t i = 0; i < kPoints; ++i) {
-        const int64_t z = plane % depth.output - depth.pad_before + i;
-        if (z < 0 || z >= depth.input) continue;
-        planes[i] =
-            VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z, voxels.begin)
-                .data;
-      }
-      kernels_.transform_depth(planes, arguments.inputs[0].voxel_stride, voxels.size(),
-                               problem_.inputs, points + voxels.begin * problem_.inputs,
-                               point_floats_);
-    });
+  Range InputRows(Range rows) const { return problem_.geometry.axes[1].Reach(rows); }
+
+  void TransformInput(const Planes& input, const WindowBlock& band, float* points) const {
+    const auto& [depth, height, width] = problem_.geometry.axes;
+    const Range reach = width.Reach(band.columns);
+    const Range columns = {std::max<int64_t>(reach.begin, 0), std::min(reach.end, width.input)};
+    const int64_t end = columns.empty() ? 0 : std::min(InputRows(band.rows).end, height.input);
+    std::array<const float*, kPoints> planes = {};
+    for (int64_t i = 0; i < kPoints; ++i) {
+      const int64_t z = band.plane % depth.output - depth.pad_before + i;
+      if (z < 0 || z >= depth.input) continue;
+      planes[i] = input.at<const float>(band.plane / depth.output * depth.input + z);
+    }
+    for (int64_t y = band.first_input_row; y < end; ++y) {
+      const int64_t first = y * width.input + columns.begin;
+      kernels_.transform_depth(
+          planes, input.voxel_stride, {first, first + columns.size()}, problem_.inputs,
+          points + (first - band.first_input_row * width.input) * problem_.inputs, point_floats_);
+    }
   }
 
   void RunRegion(const RunArguments& arguments, const WindowBlock& block,
@@ -140,6 +151,7 @@ class DepthWinograd : public WindowOperator {
   void ComputeDirectly(RunArguments arguments, WindowBlock block) const {
     arguments.inputs = arguments.inputs.subspan(1);
     arguments.packed_weights += direct_offset_;
+    block.first_input_row = 0;
     for (const int64_t end = block.plane + PlanesOfTile(block.plane); block.plane < end;
          ++block.plane) {
       direct_->RunAllParts(arguments, block);
@@ -150,7 +162,6 @@ class DepthWinograd : public WindowOperator {
   Panels panels_;
   std::shared_ptr<const WindowOperator> direct_;
   const DirectKernels& kernels_;
-  Shape plane_shape_;
   int64_t point_floats_;
   int64_t direct_offset_;
 };
@@ -166,12 +177,11 @@ std::optional<double> DepthWinogradCost(const Machine& machine, const ConvProble
   const Panels panels(machine, Transformed(problem), Panels::Use::kPlanePair);
   // With several parts, one thread's direct recomputation would meet another's results.
   if (panels.parts() > 1) return std::nullopt;
-  constexpr double kTileOverhead = 1e4;
   const double transform =
       static_cast<double>(height.input * width.input) * static_cast<double>(problem.inputs) * 1.5;
   return static_cast<double>(CeilDiv(depth.output, kOutputs)) *
          (ColumnCost(panels, problem) * static_cast<double>(height.output * width.output) +
-          transform + kTileOverhead);
+          transform);
 }
 
 OperatorPtr PlanDepthWinograd(const Machine& machine, const ConvProblem& problem) {

@@ -13,9 +13,9 @@ class DepthwiseConv : public WindowOperator {
                 const ConvProblem& problem)
       : WindowOperator(machine, problem.geometry, problem.Output(), 1,
                        2 * problem.TapsPerOutput() *
-                           static_cast<double>(CeilDiv(problem.groups, kernels.lanes))),
+                           static_cast<double>(CeilDiv(4 * problem.groups, kernels.width))),
         problem_(problem),
-        tap_floats_(RoundUp(problem.groups, kernels.lanes)),
+        tap_floats_(RoundUp(problem.groups, kernels.width)),
         kernels_(kernels) {}
 
   bool TakesEpilogue() const override { return true; }
@@ -30,7 +30,7 @@ class DepthwiseConv : public WindowOperator {
       const float* from = reinterpret_cast<const float*>(weights) + problem_.TapOffset(tap);
       float* to = reinterpret_cast<float*>(packed) + tap * tap_floats_;
       for (int64_t c = 0; c < tap_floats_; ++c) {
-        to[c] = c < problem_.groups ? from[c * problem_.group_stride] : 0;
+        to[c] = from[c % problem_.groups * problem_.group_stride];
       }
     });
   }

@@ -13,11 +13,6 @@
 namespace cuboid {
 namespace {
 
-int64_t Env(const char* name, int64_t usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
-
 // The most tiles that a whole team takes through the stages together.
 constexpr int64_t kTeamBlockTiles = 96;
 
@@ -124,10 +119,9 @@ class WinogradConv : public Operator {
     int64_t first_tile;
   };
 
-  bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / Env("HUGE", 2); }
+  bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / 2; }
 
   int64_t ThreadBlockTiles() const {
-    if (Env("T", 0)) return Env("T", 0);
     const int64_t tile_bytes =
         std::max(input_vectors_, output_vectors_) * PointCount(shape_) * kernels_.lanes * 4;
     // A larger block reads the filter less often, but should leave room for it in the cache.
@@ -296,7 +290,7 @@ class WinogradConv : public Operator {
                          .vector_stride = input.vector_stride,
                          .tiles = input.tiles.size(),
                          .inputs = problem_.inputs,
-                         .output_vectors = output_vectors_,
+                         .outputs = problem_.outputs,
                          .weights = weights + point * point_weights_,
                          .next_point = std::max<int64_t>(next - offset, kCacheLine / 4)},
                         queue);

@@ -36,9 +36,9 @@ std::vector<TileShape> PossibleTiles(const ConvProblem& problem) {
 
 double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape) {
   // Fitted to measurements, in the time of one vector multiply-add.
-  constexpr double kInputCostPerPoint = 7;
-  constexpr double kOutputCostPerPoint = 4;
-  constexpr double kStoreCost = 6;
+  constexpr double kInputCostPerPoint = 13;
+  constexpr double kOutputCostPerPoint = 6;
+  constexpr double kStoreCost = 12;
   constexpr double kTileOverhead = 300;
   // A filter that outgrows the caches is read from memory once for each block of tiles.
   constexpr double kMemoryBytesPerCycle = 4;

@@ -49,18 +49,15 @@ void PlaceTransposed(WindowAxis& axis, Padding::Kind kind, int64_t output_paddin
   SplitPadding(axis, axis.span() - axis.stride, kind);
 }
 
-// The inputs along one axis that output `index` may read, before clipping.
-Range Reach(const WindowAxis& axis, int64_t index) {
-  if (!axis.transposed) {
-    const int64_t first = index * axis.stride - axis.pad_before;
-    return {first, first + axis.span()};
-  }
-  const int64_t last = index + axis.pad_before;
-  return {CeilDiv(std::max<int64_t>(last - axis.span() + 1, 0), axis.stride),
-          last < 0 ? 0 : last / axis.stride + 1};
-}
-
 }  // namespace
+
+Range WindowAxis::Reach(Range outputs) const {
+  if (!transposed) {
+    return {outputs.begin * stride - pad_before, (outputs.end - 1) * stride - pad_before + span()};
+  }
+  return {CeilDiv(std::max<int64_t>(outputs.begin + pad_before - span() + 1, 0), stride),
+          CeilDiv(std::max<int64_t>(outputs.end + pad_before, 0), stride)};
+}
 
 WindowGeometry WindowGeometry::Plan(const Shape& input, const Axes3& taps,
                                     const WindowOptions& options, std::string_view noun) {
@@ -107,12 +104,14 @@ Shape WindowGeometry::OutputShape(int64_t channels) const {
 
 Range WindowGeometry::InputPlanes(Range planes) const {
   const WindowAxis& depth = axes[0];
-  const auto plane = [&](int64_t output, int64_t input) {
-    return output / depth.output * depth.input + std::clamp<int64_t>(input, 0, depth.input);
+  const auto inputs_of = [&](int64_t plane) {
+    const Range reach = depth.Reach({plane % depth.output, plane % depth.output + 1});
+    const int64_t entry = plane / depth.output * depth.input;
+    return Range{entry + std::clamp<int64_t>(reach.begin, 0, depth.input),
+                 entry + std::clamp<int64_t>(reach.end, 0, depth.input)};
   };
-  const int64_t last = planes.end - 1;
-  const int64_t begin = plane(planes.begin, Reach(depth, planes.begin % depth.output).begin);
-  return {begin, std::max(begin, plane(last, Reach(depth, last % depth.output).end))};
+  const int64_t begin = inputs_of(planes.begin).begin;
+  return {begin, std::max(begin, inputs_of(planes.end - 1).end)};
 }
 
 }  // namespace cuboid

@@ -40,6 +40,8 @@ struct WindowAxis {
   bool transposed = false;
 
   int64_t span() const { return (taps - 1) * dilation + 1; }
+  // The inputs that some outputs may read, padding included.
+  Range Reach(Range outputs) const;
 };
 
 struct WindowOptions {

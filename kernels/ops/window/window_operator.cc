@@ -8,9 +8,11 @@ namespace cuboid {
 namespace {
 
 constexpr double kTaskCycles = 4e5;
-// Enough rows for the columns at the borders to fill a register tile.
-constexpr int64_t kLeastBlockRows = 8;
-constexpr int64_t kLeastBlockColumns = 48;
+// A block has enough rows for the columns at its borders to fill a register tile, unless a huge
+// window would make it so slow that it held up a cancellation.
+constexpr int64_t kTileVoxels = 8;
+constexpr int64_t kLeastColumns = 48;
+constexpr double kSlowVoxelCycles = 1e5;
 
 }  // namespace
 
@@ -47,19 +49,18 @@ bool WindowOperator::EveryWindowMeetsTheInput() const {
 }
 
 void WindowOperator::Run(const RunArguments& arguments) const {
-  RunBlocks(arguments, ScratchBytes(1));
-}
-
-void WindowOperator::RunBlocks(const RunArguments& arguments, int64_t thread_scratch) const {
+  const int64_t thread_scratch = ScratchBytes(1);
   const int64_t height = geometry_.axes[1].output;
   const int64_t width = geometry_.axes[2].output;
   int64_t voxel_bytes = arguments.inputs[0].voxel_stride * SizeOf(output().type);
   voxel_bytes *= std::min(geometry_.axes[0].taps, geometry_.axes[0].input);
   const int64_t task_voxels = std::min(static_cast<int64_t>(kTaskCycles / voxel_cost_),
                                        cache_bytes_ / std::max<int64_t>(voxel_bytes, 1));
-  const int64_t rows = std::max(task_voxels / width, kLeastBlockRows);
+  const bool slow = voxel_cost_ > kSlowVoxelCycles;
+  const int64_t rows = std::max(task_voxels / width, slow ? 1 : kTileVoxels);
   const int64_t row_blocks = std::max<int64_t>(height / rows, 1);
-  const int64_t columns = std::max(task_voxels / (height / row_blocks), kLeastBlockColumns);
+  const int64_t columns =
+      std::max(task_voxels / (height / row_blocks), slow ? kTileVoxels : kLeastColumns);
   const int64_t column_blocks = std::max<int64_t>(width / columns, 1);
   const int64_t planes = arguments.planes.size();
   // Planes advance before rows, because their windows overlap in rows that are still in cache.
@@ -125,7 +126,8 @@ void WindowOperator::RunBlock(const RunArguments& arguments, const WindowBlock& 
                  .input_tap_step = width.input_tap_step * input.voxel_stride,
                  .tap_step = width.taps.step,
                  .padded_taps = depth.padded_taps * height.padded_taps * width.padded_taps},
-                reads * (height.first_input * row_stride + width.first_input * input.voxel_stride));
+                reads * ((height.first_input - block.first_input_row) * row_stride +
+                         width.first_input * input.voxel_stride));
     }
   }
   // A full fence also orders streaming stores.

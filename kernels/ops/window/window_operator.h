@@ -22,6 +22,8 @@ struct WindowBlock {
   int64_t part = 0;
   // ScratchBytes(1) bytes for this thread alone.
   std::byte* scratch = nullptr;
+  // The first row that the input holds.
+  int64_t first_input_row = 0;
 };
 
 class WindowOperator : public Operator {
@@ -36,7 +38,7 @@ class WindowOperator : public Operator {
   std::optional<Range> InputPlanes(int input, Range planes) const override;
   bool TakesVoxelStrides() const override { return true; }
 
-  void RunBlock(const RunArguments& arguments, const WindowBlock& block) const;
+  virtual void RunBlock(const RunArguments& arguments, const WindowBlock& block) const;
   // Every part of the block.
   void RunAllParts(const RunArguments& arguments, WindowBlock block) const;
 
@@ -44,9 +46,6 @@ class WindowOperator : public Operator {
   // The region's offsets count from `input_offset` elements into the input's ring.
   virtual void RunRegion(const RunArguments& arguments, const WindowBlock& block,
                          const WindowRegion& region, int64_t input_offset) const = 0;
-
-  // Run, with `thread_scratch` bytes for each thread.
-  void RunBlocks(const RunArguments& arguments, int64_t thread_scratch) const;
 
   const WindowGeometry& geometry() const { return geometry_; }
   bool EveryWindowMeetsTheInput() const;

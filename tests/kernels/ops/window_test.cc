@@ -71,7 +71,8 @@ ConvCase RandomCase(Random& random, DataType type, bool transposed) {
   int64_t inputs = Between(random, 1, 9);
   int64_t outputs = Between(random, 1, Between(random, 0, 1) > 0 ? 6 : 90);
   if (Between(random, 0, 3) == 0) {
-    options.groups = Between(random, 2, 70);
+    options.groups = Between(random, 2, Between(random, 0, 1) > 0 ? 12 : 70);
+    input[3] += 18;
     inputs = outputs = 1;
   } else if (Between(random, 0, 2) == 0) {
     options.groups = Between(random, 2, 3);
@@ -174,7 +175,7 @@ TEST(Conv, DepthWinogradMatchesTheReference) {
     const ConvOptions options = {
         {.strides = {1, stride, stride},
          .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}}};
-    const Shape input = {2, Between(random, 3, 9), 6, Between(random, 5, 20),
+    const Shape input = {2, Between(random, 3, 9), i == 1 ? 80 : 6, Between(random, 5, 20),
                          Between(random, 1, 4)};
     const Shape filter = {3, Between(random, 1, 5), Between(random, 1, 5), input[4], 1 + 5 * i};
     ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);

@@ -134,7 +134,7 @@ bool Load(const ServerOptions& server, const LoadCommand& command) {
   const ModelInfo model = FindModel(Client(server.client), command.job, server.call);
   Workload workload(server.client, server.call, command.api == "oip" ? Api::kOip : Api::kStream,
                     command.connections, command.check);
-  std::mt19937 random;  // NOLINT(cert-msc32-c,cert-msc51-cpp): every run sends the same inputs.
+  std::mt19937 random;  // Unseeded, so that every run sends the same inputs.
   Report report{.model = model.name,
                 .server = server.client.server,
                 .api = command.api,

@@ -7,6 +7,7 @@ import struct
 import nibabel
 import numpy as np
 import pytest
+
 from command_line import CommandLine
 
 TYPES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]

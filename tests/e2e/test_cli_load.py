@@ -8,6 +8,7 @@ from concurrent import futures
 import grpc
 import numpy as np
 import pytest
+
 from command_line import CommandLine
 from cuboid import _wire
 

@@ -13,10 +13,11 @@ import onnx
 import onnx.parser
 import psutil
 import pytest
-from command_line import CommandLine
 from nibabel.affines import apply_affine
 from PIL import Image
 from scipy import ndimage
+
+from command_line import CommandLine
 
 AFFINE = nibabel.affines.from_matvec(
     nibabel.eulerangles.euler2mat(0.2, 0.1, -0.3) @ np.diag([-1.5, 2, 3]), [10, -20, 30]
@@ -316,7 +317,8 @@ def test_mutual_tls_and_a_token(cli, start_server):
     x = noise(70, 70, 70)
     result = cli.run("transpose", cli.save("x.npy", x), *trust, *identity, *token)
     np.testing.assert_array_equal(result, x.T)
-    cli("load", "transpose", "--api", "oip", "--warmup", 0, "--duration", 0.1, *trust, *identity, *token)
+    load = ["load", "transpose", "--api", "oip", "--warmup", 0, "--duration", 0.1]
+    cli(*load, *trust, *identity, *token)
     cli("health", *trust, *identity)
     assert "--token-file" in cli.error("models", *trust, *identity)
     for flawed in (where, trust, [*where, "--tls-ca", own[1], *identity]):

@@ -23,7 +23,8 @@ AFFINE = nibabel.affines.from_matvec(
     nibabel.eulerangles.euler2mat(0.2, 0.1, -0.3) @ np.diag([-1.5, 2, 3]), [10, -20, 30]
 )
 MODELS = {
-    "two": """(float[N,C,D,H,W] x, float[N,C,D,H,W] y) => (float[N,C,D,H,W] sum, float[N,C,d,h,w] half)
+    "two": """(float[N,C,D,H,W] x, float[N,C,D,H,W] y)
+        => (float[N,C,D,H,W] sum, float[N,C,d,h,w] half)
         { sum = Add(x, y)  half = AveragePool<kernel_shape=[2,2,2], strides=[2,2,2]>(x) }""",
     "sign": """(float[1,1,D,H,W] x) => (float[1,2,D,H,W] scores)
         { minus = Neg(x)  scores = Concat<axis=1>(minus, x) }""",
@@ -272,6 +273,21 @@ def test_memory_does_not_grow_with_the_volume(cli):
     assert np.load(cli.folder / "y.npy", mmap_mode="r")[-1, -1, -1] == 9
     assert peak < 200e6  # Each file has 315 MB, and the input 1258 MB once converted.
     (cli.folder / "y.npy").unlink()
+
+
+def test_a_run_starts_over_when_its_replica_is_killed(cli, start_server):
+    first = start_server()
+    x = np.arange(64 * 512 * 512, dtype="i4").reshape(64, 512, 512)
+    words = [cli.save("x.npy", x), *flags("perm=0,2,1"), "--server", first.address]
+    process = cli.start("run", "transpose", *words, "--retries", 30, "-o", "y.npy")
+    with contextlib.suppress(FileNotFoundError):  # On a busy machine, the run may finish first.
+        while process.poll() is None and not any(p.stat().st_size for p in cli.folder.glob(".*")):
+            time.sleep(0.001)
+    first.process.kill()
+    first.process.wait()
+    start_server("--listen", first.address)
+    assert process.communicate()[1] == ""
+    np.testing.assert_array_equal(np.load(cli.folder / "y.npy"), x.transpose(0, 2, 1))
 
 
 def test_progress_on_a_terminal_and_ctrl_c(cli, start_server):

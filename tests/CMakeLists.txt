@@ -29,4 +29,5 @@ if(CUBOID_SERVICE)
   cuboid_test(client_test SOURCES client/*.cc LIBRARIES cuboid_load cuboid_v1_grpc)
   cuboid_test(builtin_test SOURCES server/models/builtin_test.cc
     LIBRARIES cuboid_models cuboid_test_support)
+  add_subdirectory(server)
 endif()

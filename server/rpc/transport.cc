@@ -1,5 +1,6 @@
 #include "server/rpc/transport.h"
 
+#include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/impl/service_type.h>
@@ -233,6 +234,8 @@ class Transport::Implementation {
       Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kDebug, "grpc",
           {{"message", entry->message}});
     });
+    // Protobuf would complain of clients' malformed text straight to standard error.
+    google::protobuf::SetLogHandler(nullptr);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     Configure(builder, options_, engine.memory());

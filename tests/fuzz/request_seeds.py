@@ -26,7 +26,9 @@ CASES = {
 }
 
 
-def seeds(model: str, shapes: dict[str, list[int]], parameters: dict[str, str]) -> list[list[bytes]]:
+def seeds(
+    model: str, shapes: dict[str, list[int]], parameters: dict[str, str]
+) -> list[list[bytes]]:
     raw = service_pb2.ModelInferRequest(model_name=model)
     typed = service_pb2.ModelInferRequest(model_name=model)
     inline = _wire.RunRequest(header={"model": model})

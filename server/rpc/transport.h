@@ -1,4 +1,4 @@
-// The gRPC server: a port, and a few threads that move messages and do nothing else.
+// The gRPC server: a port, and a few threads that move messages.
 #pragma once
 
 #include <cstdint>

@@ -8,6 +8,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/graph/weight_cache.h"
 #include "kernels/simd/isa.h"
+#include "server/schedule/quick_requests.h"
 #include "server/schedule/scheduler.h"
 
 namespace cuboid::server {
@@ -43,6 +44,7 @@ class Engine {
   Scheduler& scheduler() { return scheduler_; }
   BufferPool& buffers() { return buffers_; }
   WeightCache& weights() { return weights_; }
+  QuickRequests& quick_requests() { return quick_requests_; }
 
   // What a plan should stay within when its job needs `other_bytes` besides.
   int64_t PlanBudget(int64_t other_bytes) const;
@@ -64,6 +66,7 @@ class Engine {
   std::mutex caches_mutex_;
   BufferPool buffers_{0};
   WeightCache weights_{0};
+  QuickRequests quick_requests_;
   Scheduler scheduler_;  // Last, so that its jobs end before the caches do.
 };
 

@@ -77,7 +77,8 @@ struct JobResult {
   OutputBatch whole;
 };
 
-// Called on workers, one call at a time, and must not block. A kWhole job only finishes.
+// Called on workers or within Submit, one call at a time, and must not block.
+// A kWhole job only finishes.
 class JobObserver {
  public:
   virtual ~JobObserver() = default;

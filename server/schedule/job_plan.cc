@@ -58,7 +58,8 @@ class Planner {
 
  private:
   PlanPtr Ask(Transfer transfer, int64_t other_bytes) {
-    question_.options = {transfer, team_.threads, engine_.PlanBudget(other_bytes)};
+    question_.options = {transfer, engine_.scheduler().threads_per_worker(),
+                         engine_.PlanBudget(other_bytes)};
     return request_.model->PlanFor(question_, team_);
   }
 

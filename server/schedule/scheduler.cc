@@ -12,6 +12,7 @@ namespace {
 
 // Long enough for a task to make use of the caches that it warms.
 constexpr auto kQuantum = std::chrono::milliseconds(10);
+constexpr auto kQuickQuantum = std::chrono::microseconds(200);
 constexpr auto kIdleAfter = std::chrono::minutes(1);
 // A request this small may wait even when all memory is reserved: the transport's share covers it.
 constexpr int64_t kAlwaysHeld = int64_t{64} << 10;
@@ -70,9 +71,9 @@ void Scheduler::RequireRoomInQueue() const {
   RequireRoomLocked();
 }
 
-void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes) {
+void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick) {
   {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     RequireRoomLocked();
     if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > capacity()) {
       throw NoRoomToWait(held_bytes, reserved_, capacity());
@@ -82,6 +83,10 @@ void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes) {
     MakeReadyLocked(*task);
     Task* const key = task.get();
     tasks_.emplace(key, std::move(task));
+    if (quick && ready_.size() == 1) {
+      RunNext(lock, 1, kQuickQuantum);
+      if (ready_.empty()) return;
+    }
   }
   work_available_.notify_one();
 }
@@ -136,44 +141,47 @@ void Scheduler::Work() {
       work_available_.wait(lock, has_work);
     }
     if (ready_.empty()) return;
-
-    Task& task = *ready_.begin()->second;
-    ready_.erase(ready_.begin());
-    const Clock::time_point start = Clock::now();
-    task.state_ = Task::State::kRunning;
-    task.woken_ = false;
-    task.time_queued_ += start - task.queued_since_;
-    virtual_time_ = std::max(virtual_time_, task.virtual_time_);
-    ++running_;
-    lock.unlock();
-    const Task::Next next = RunTurn(task);
-    lock.lock();
-    task.queued_since_ = Clock::now();
-    const Clock::duration spent = task.queued_since_ - start;
-    task.virtual_time_ += spent;
-    virtual_time_ += spent / (running_ + std::ssize(ready_));
-    --running_;
-
-    if (next.kind == Task::Next::kFinished) {
-      task.state_ = Task::State::kFinished;
-      std::shared_ptr<Task> finished = std::move(tasks_.extract(&task).mapped());
-      lock.unlock();
-      finished.reset();
-      lock.lock();
-    } else if (task.cancelled_ || next.kind == Task::Next::kContinue ||
-               (next.kind == Task::Next::kWaitForWake && task.woken_)) {
-      MakeReadyLocked(task);
-    } else if (next.kind == Task::Next::kWaitForMemory) {
-      WaitForMemoryLocked(task, next.bytes);
-    } else {
-      task.state_ = Task::State::kAsleep;
-    }
+    RunNext(lock, options_.threads_per_worker, kQuantum);
   }
 }
 
-Task::Next Scheduler::RunTurn(Task& task) {
-  const Team team = {options_.threads_per_worker, &task.cancelled_};
-  const Clock::time_point end = Clock::now() + kQuantum;
+void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum) {
+  Task& task = *ready_.begin()->second;
+  ready_.erase(ready_.begin());
+  const Clock::time_point start = Clock::now();
+  task.state_ = Task::State::kRunning;
+  task.woken_ = false;
+  task.time_queued_ += start - task.queued_since_;
+  virtual_time_ = std::max(virtual_time_, task.virtual_time_);
+  ++running_;
+  lock.unlock();
+  const Task::Next next = RunTurn(task, threads, quantum);
+  lock.lock();
+  task.queued_since_ = Clock::now();
+  const Clock::duration spent = task.queued_since_ - start;
+  task.virtual_time_ += spent;
+  virtual_time_ += spent / (running_ + std::ssize(ready_));
+  --running_;
+
+  if (next.kind == Task::Next::kFinished) {
+    task.state_ = Task::State::kFinished;
+    std::shared_ptr<Task> finished = std::move(tasks_.extract(&task).mapped());
+    lock.unlock();
+    finished.reset();
+    lock.lock();
+  } else if (task.cancelled_ || next.kind == Task::Next::kContinue ||
+             (next.kind == Task::Next::kWaitForWake && task.woken_)) {
+    MakeReadyLocked(task);
+  } else if (next.kind == Task::Next::kWaitForMemory) {
+    WaitForMemoryLocked(task, next.bytes);
+  } else {
+    task.state_ = Task::State::kAsleep;
+  }
+}
+
+Task::Next Scheduler::RunTurn(Task& task, int threads, Clock::duration quantum) {
+  const Team team = {threads, &task.cancelled_};
+  const Clock::time_point end = Clock::now() + quantum;
   while (true) {
     Task::Next next = task.Advance(team);
     if (next.kind == Task::Next::kWaitForMemory) {

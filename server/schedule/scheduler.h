@@ -81,8 +81,8 @@ struct SchedulerOptions {
   std::function<void()> on_idle;
 };
 
-// Thread-safe. Only workers call into a task, and never with a lock held, so the other methods may
-// be called from anywhere, a destructor included.
+// Thread-safe. Only workers and Submit call into a task, and never with a lock held, so the other
+// methods may be called from anywhere, a destructor included.
 class Scheduler {
  public:
   struct Load {
@@ -98,7 +98,9 @@ class Scheduler {
   // Throws RESOURCE_EXHAUSTED if the queue is full.
   void RequireRoomInQueue() const;
   // Queues a task that holds `held_bytes` already, or throws RESOURCE_EXHAUSTED.
-  void Submit(std::shared_ptr<Task> task, int64_t held_bytes);
+  // A task that is known to be `quick` takes its first turn on the calling thread, alone, if no
+  // other is waiting: waking a worker would take longer than the work.
+  void Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick = false);
   // Ends a kWaitForWake, or the next one if the task is running.
   void Wake(Task& task);
   // The task goes to the front of the queue, to finish. The first reason counts.
@@ -115,7 +117,8 @@ class Scheduler {
 
  private:
   void Work();
-  Task::Next RunTurn(Task& task);
+  void RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum);
+  Task::Next RunTurn(Task& task, int threads, Clock::duration quantum);
   void RequireRoomLocked() const;
   void MakeReadyLocked(Task& task);
   void CancelLocked(Task& task, const Error& reason);

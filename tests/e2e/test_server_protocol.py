@@ -141,6 +141,15 @@ def test_a_tiny_run_is_one_message_each_way(server):
     assert reply.chunks[0].data == X.T.tobytes() and reply.HasField("summary")
 
 
+def test_repeats_of_a_tiny_request_get_their_own_results(server):
+    volumes = [X + i for i in range(200)]
+    requests = [infer_request("transpose", x) for x in volumes]
+    stub = oip(server)
+    streamed = [reply.infer_response for reply in stub.ModelStreamInfer(iter(requests))]
+    for replies in (streamed, map(stub.ModelInfer, requests)):
+        assert [r.raw_output_contents[0] for r in replies] == [x.T.tobytes() for x in volumes]
+
+
 def test_inputs_in_the_header_and_in_chunks_of_any_order(server):
     random = np.random.default_rng(1)
     x, w = random.random((90, 64, 64), np.float32), random.random((3, 3, 3), np.float32)

@@ -236,6 +236,31 @@ TEST(Job, ManyClientsLeaveNothingReserved) {
   EXPECT_EQ(harness.engine.scheduler().load().reserved_bytes, 0);
 }
 
+TEST(Scheduler, AQuickTaskStartsOnItsCallerAndMovesToAWorkerIfItLasts) {
+  struct Restless : Task {
+    using Task::Task;
+    Next Advance(const Team& /*team*/) noexcept override {
+      if (std::this_thread::get_id() != caller) {
+        moved.set_value();
+        return {Next::kFinished};
+      }
+      began_on_caller = true;
+      return {Next::kContinue};
+    }
+    std::thread::id caller = std::this_thread::get_id();
+    bool began_on_caller = false;
+    std::promise<void> moved;
+  };
+  Harness harness;
+  for (const bool quick : {false, true}) {
+    const auto task = std::make_shared<Restless>(harness.engine.scheduler());
+    const std::future<void> moved = task->moved.get_future();
+    harness.engine.scheduler().Submit(task, 0, quick);
+    moved.wait();
+    EXPECT_EQ(task->began_on_caller, quick);
+  }
+}
+
 // The CPUs and MiB that a process would find with these files under its root.
 std::pair<int, int64_t> LimitsWith(const std::map<std::string, std::string>& files) {
   const auto root = std::filesystem::path(testing::TempDir()) / StrCat("cgroups", getpid());

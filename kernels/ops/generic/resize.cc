@@ -15,6 +15,9 @@ using Coordinates = ResizeAxis::Coordinates;
 // A position that should be a whole or half number may miss it by a rounding error.
 constexpr double kTie = 1e-6;
 
+// Keeps the table of weights from growing with a volume's depth.
+constexpr int64_t kMaxSlabPlanes = 256;
+
 // The weights that make each output element of an axis from the input elements near it.
 class Filter {
  public:
@@ -85,13 +88,14 @@ class Interpolate final : public AlongAxisOperator {
         filter_(filter),
         size_(resize.output),
         along_depth_(input.rank() == 5 && axis == 1 && resize.crop_begin <= resize.crop_end),
-        table_bytes_(CheckedMul(CheckedMul(size_, filter.taps()), sizeof(Tap))) {}
+        table_bytes_(CheckedMul(along_depth_ ? std::min(size_, kMaxSlabPlanes) : size_,
+                                CheckedMul(filter.taps(), sizeof(Tap)))) {}
 
   int64_t ScratchBytes(int /*threads*/) const override { return table_bytes_; }
 
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
     if (!along_depth_) return AlongAxisOperator::SlabEnd(begin, wanted);
-    return std::min(begin + wanted, RoundUp(begin + 1, size_));
+    return std::min(begin + std::min(wanted, kMaxSlabPlanes), RoundUp(begin + 1, size_));
   }
 
   std::optional<Range> InputPlanes(int input, Range planes) const override {

@@ -123,6 +123,11 @@ Values LeakyRelu(const Call& call) {
 Values PRelu(const Call& call) {
   Require(BroadcastShape(call[0].shape, call[1].shape) == call[0].shape,
           "the slope is larger than the input");
+  if (call[0].type == DataType::kFp32 && call[1].type == DataType::kFp32 &&
+      call.builder.IsConstant(call[1]) && ElementCount(call[1].shape) == 1) {
+    const auto slope = static_cast<float>(call.Numbers(1)[0]);
+    return {Activate(call.builder, call[0], {Kind::kLeakyRelu, slope})};
+  }
   return Elementwise<Function::kPRelu>(call);
 }
 

@@ -10,6 +10,10 @@ namespace {
 
 Values Identity(const Call& call) { return {call[0]}; }
 
+void CheckCast(const NetworkNode& node) {
+  InContext("the attribute 'to'", [&] { DataTypeFromOnnx(node.Get<int64_t>("to")); });
+}
+
 Values Cast(const Call& call) {
   return {call.builder.Cast(call[0], DataTypeFromOnnx(call.Get<int64_t>("to")))};
 }
@@ -254,7 +258,7 @@ std::vector<Rule> MovementRules() {
   const AttributeRule saturate = {"saturate"};
   const AttributeRule round_mode = {"round_mode", kText};
   return {
-      {"Cast", "T", Cast, {{.name = "to", .required = true}, saturate, round_mode}},
+      {"Cast", "T", Cast, {{.name = "to", .required = true}, saturate, round_mode}, CheckCast},
       {"CastLike", "TD", CastLike, {saturate, round_mode}},
       {"Concat", "T+", Concat, {{.name = "axis", .required = true}}},
       {"ConstantOfShape", "S", ConstantOfShape, {{"value", kTensor}}},
@@ -267,7 +271,11 @@ std::vector<Rule> MovementRules() {
       {"Reshape", "TS", ReshapeTo, {{"allowzero"}}},
       {"Shape", "D", ShapeOf, {{"start"}, {"end"}}},
       {"Slice", "TSSss", Slice},
-      {"Split", "Ts", Split, {axis, {"num_outputs"}, {"split", kIntegers}}, /*many_outputs=*/true},
+      {.op = "Split",
+       .inputs = "Ts",
+       .lower = Split,
+       .attributes = {axis, {"num_outputs"}, {"split", kIntegers}},
+       .many_outputs = true},
       {"Squeeze", "Ts", Squeeze, {axes}},
       {"Tile", "TS", Tile},
       {"Transpose", "T", Transpose, {{"perm", kIntegers}}},

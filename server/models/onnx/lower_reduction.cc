@@ -40,9 +40,11 @@ template <Reduction kReduction>
 Values Reduce(const Call& call) {
   AxisOrder axes = AxesOf(call.Integers(1, "axes"), call[0].rank());
   if (axes.empty() && !call.Flag("noop_with_empty_axes")) axes = IdentityOrder(call[0].rank());
-  // The largest of no booleans is false and their smallest true, unlike the integers they become.
-  Require(call[0].type != DataType::kBool || ElementCount(call[0].shape) > 0,
-          "an empty BOOL tensor is not supported");
+  // The largest of no elements is the least value of the wider type that they are reduced in.
+  const DataType type = call[0].type;
+  Require(kReduction == Reduction::kSum || IsFloat(type) || type == ComputeType(type) ||
+              ElementCount(call[0].shape) > 0,
+          "an empty ", type, " tensor is not supported");
   const Value result = ReduceAxes(call.builder, call[0], axes, kReduction);
   return {call.Flag("keepdims", true) ? result : WithoutAxes(result, axes)};
 }

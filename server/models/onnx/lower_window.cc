@@ -100,6 +100,16 @@ Values Pool(const Call& call) {
                        x.type)};
 }
 
+// PyTorch and ONNX Runtime do not count the part of a last window that hangs over the padding,
+// and ONNX's reference does. An undilated node is taken to mean what PyTorch, its writer, does.
+void CheckAveragePool(const NetworkNode& node) {
+  const auto dilations = node.Get<Shape>("dilations");
+  Require(node.Get<int64_t>("ceil_mode") == 0 || node.Get<int64_t>("count_include_pad") == 0 ||
+              std::count(dilations.begin(), dilations.end(), 1) == std::ssize(dilations),
+          "the attributes 'dilations', 'ceil_mode' and 'count_include_pad' together are not "
+          "supported, because ONNX's implementations disagree on the result");
+}
+
 }  // namespace
 
 std::vector<Rule> WindowRules() {
@@ -113,7 +123,7 @@ std::vector<Rule> WindowRules() {
   const AttributeRule size = {.name = "kernel_shape", .kind = kIntegers, .required = true};
   return {
       {"AveragePool", "T", Pool<PoolOptions::Kind::kAverage>,
-       with({size, {"ceil_mode"}, {"count_include_pad"}})},
+       with({size, {"ceil_mode"}, {"count_include_pad"}}), CheckAveragePool},
       {"Conv", "TFt", Conv<false>, with({taps, {"group"}})},
       {"ConvTranspose", "TFt", Conv<true>,
        with({taps, {"group"}, {"output_padding", kIntegers}, {"output_shape", kIntegers}})},

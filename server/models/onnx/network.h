@@ -26,6 +26,12 @@ struct NetworkNode {
   std::vector<std::string> outputs;
   std::map<std::string, Attribute, std::less<>> attributes;
 
+  template <typename T>
+  T Get(std::string_view attribute, T otherwise = {}) const {
+    const auto found = attributes.find(attribute);
+    return found == attributes.end() ? otherwise : std::get<T>(found->second);
+  }
+
   // "node 'NAME' (OP)", for messages.
   std::string Label() const { return "node '" + name + "' (" + op + ")"; }
 };

@@ -35,10 +35,7 @@ void CheckAttributes(const Rule& rule, const NetworkNode& node) {
     Require(!attribute.required || node.attributes.contains(attribute.name), "the attribute '",
             attribute.name, "' is missing");
   }
-  if (node.op == "Cast") {
-    InContext("the attribute 'to'",
-              [&] { DataTypeFromOnnx(std::get<int64_t>(node.attributes.at("to"))); });
-  }
+  if (rule.check != nullptr) rule.check(node);
 }
 
 }  // namespace

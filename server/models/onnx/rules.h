@@ -42,8 +42,7 @@ struct Call {
 
   template <typename T>
   T Get(std::string_view name, T otherwise = {}) const {
-    const auto found = node.attributes.find(name);
-    return found == node.attributes.end() ? otherwise : std::get<T>(found->second);
+    return node.Get(name, otherwise);
   }
   bool Flag(std::string_view name, bool otherwise = false) const {
     return Get<int64_t>(name, otherwise ? 1 : 0) != 0;
@@ -78,6 +77,8 @@ struct Rule {
   std::string_view inputs;
   Values (*lower)(const Call& call);
   std::vector<AttributeRule> attributes;
+  // Throws for what the attributes' rules cannot express. May be null.
+  void (*check)(const NetworkNode& node) = nullptr;
   bool many_outputs = false;
 
   // In upper case.

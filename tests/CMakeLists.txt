@@ -21,6 +21,7 @@ cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc
 cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
 cuboid_test(window_test SOURCES kernels/ops/window_test.cc kernels/graph/graph_test.cc
   LIBRARIES cuboid_test_support)
+cuboid_test(generic_test SOURCES kernels/ops/generic_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(move_test SOURCES kernels/move/*.cc LIBRARIES cuboid_test_support)
 cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc
   LIBRARIES cuboid_test_support)
@@ -29,5 +30,9 @@ if(CUBOID_SERVICE)
   cuboid_test(client_test SOURCES client/*.cc LIBRARIES cuboid_load cuboid_v1_grpc)
   cuboid_test(builtin_test SOURCES server/models/builtin_test.cc
     LIBRARIES cuboid_models cuboid_test_support)
+  cuboid_test(repository_test SOURCES server/models/repository_test.cc
+    LIBRARIES cuboid_models cuboid_test_support)
+  target_compile_definitions(repository_test PRIVATE
+    CUBOID_DEMO_MODEL_DIR="${PROJECT_SOURCE_DIR}/scripts/demo_model")
   add_subdirectory(server)
 endif()

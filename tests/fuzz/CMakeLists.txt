@@ -11,3 +11,4 @@ endfunction()
 
 cuboid_fuzzer(npy_fuzzer cuboid_formats)
 cuboid_fuzzer(request_fuzzer cuboid_codec)
+cuboid_fuzzer(onnx_fuzzer cuboid_models)

@@ -1,0 +1,96 @@
+"""ONNX's own backend node tests, through one real server."""
+
+import importlib
+import pkgutil
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case import node as node_cases
+
+import cuboid
+
+OPERATORS = """
+Abs Add ArgMax AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant
+ConstantOfShape Conv ConvTranspose Div Elu Equal Erf Exp Expand Flatten Floor Gather Gelu Gemm
+GlobalAveragePool GlobalMaxPool GroupNormalization HardSigmoid HardSwish Identity
+InstanceNormalization LeakyRelu Log MatMul Max MaxPool Min Mod Mul Neg Pad Pow PRelu ReduceMax
+ReduceMean ReduceMin ReduceSum Relu Reshape Resize Shape Sigmoid Slice Softmax Softplus Split Sqrt
+Squeeze Sub Tanh Tile Transpose Unsqueeze Where
+"""
+WIRE_TYPES = """
+BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FLOAT16 FLOAT DOUBLE BFLOAT16
+"""
+CLEAR_REFUSAL = r"(node|input|output) '.+'.*: .*(not supported|only .* supported)|opset is \d+"
+
+
+def collect_cases():
+    # Importing a module makes its cases. All of ONNX's modules would take ten times as long.
+    wanted = {name.lower() for name in OPERATORS.split()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for module in pkgutil.iter_modules(node_cases.__path__):
+            if module.name.replace("_", "") in wanted:
+                importlib.import_module(f"{node_cases.__name__}.{module.name}")
+    cases = [case for case in node_cases._NodeTestCases if "_expanded" not in case.name]
+    assert {case.model.graph.node[0].op_type for case in cases} >= set(OPERATORS.split())
+    return cases
+
+
+def can_travel(case):
+    """Whether the protocols have the case's types. They lack FLOAT8 and INT4, for example."""
+    types = {getattr(TensorProto, name) for name in WIRE_TYPES.split()}
+    ports = [*case.model.graph.input, *case.model.graph.output]
+    return all(port.type.tensor_type.elem_type in types for port in ports)
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def check(client, case):
+    graph = case.model.graph
+    for inputs, outputs in case.data_sets:
+        feeds = {port.name: as_array(value) for port, value in zip(graph.input, inputs)}
+        results = client.run(case.name, feeds)
+        for port, output in zip(graph.output, outputs):
+            actual = results[port.name] if len(outputs) > 1 else results
+            expected = as_array(output)
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            if expected.dtype.kind in "biu":
+                np.testing.assert_array_equal(actual, expected)
+            else:
+                np.testing.assert_allclose(
+                    actual.astype(np.float64), expected.astype(np.float64), case.rtol, case.atol
+                )
+
+
+def test_backend_node_cases(start_server, tmp_path):
+    cases = collect_cases()
+    for case in cases:
+        onnx.save(case.model, tmp_path / f"{case.name}.onnx")
+    wrong, refused = {}, {}
+    with cuboid.Client(start_server("--model-dir", tmp_path).address, attempts=1) as client:
+        listing = {model.name: model for model in client.models()}
+        for case in cases:
+            if not listing[case.name].ready:
+                refused[case.name] = listing[case.name].reason
+                continue
+            try:
+                check(client, case)
+            except cuboid.InvalidArgument as error:
+                refused[case.name] = str(error)
+            except (AssertionError, cuboid.CuboidError) as error:
+                wrong[case.name] = str(error)
+
+    carried = [case.name for case in cases if can_travel(case)]
+    answered = len(cases) - len(refused) - len(wrong)
+    print(f"{answered} answered of {len(cases)} cases, {len(carried)} in the protocols' types")
+    print(*(f"{name}: {refused[name]}" for name in carried if name in refused), sep="\n")
+    if wrong:
+        pytest.fail("\n".join(f"{name}: {message}" for name, message in wrong.items()))
+    assert not {name: why for name, why in refused.items() if not re.search(CLEAR_REFUSAL, why)}
+    assert answered >= 0.85 * len(carried)

@@ -1,0 +1,92 @@
+"""Whole networks: trained ones on a real scan, and PyTorch's exports against ONNX Runtime."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+
+import cuboid
+import torch_networks
+from onnx_graphs import assert_matches, onnx_runtime
+
+DEMO = Path(__file__).resolve().parents[2] / "scripts" / "demo_model"
+
+needs_torch = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["torch", "torchvision", "monai", "onnxscript"])),
+    reason="needs torch, torchvision, monai and onnxscript",
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("meshnet5", []), ("meshnet18", []), ("meshnet18", ["--memory-limit", "768M"])],
+)
+def test_brain_labels(start_server, bin_dir, shared_dir, tmp_path, name, flags):
+    brain = shared_dir / "brain"
+    server = start_server("--model-dir", brain, *flags)
+    output = tmp_path / "labels.nii.gz"
+    options = ["--normalize", "minmax", "-p", "argmax=true", "--server", server.address]
+    subprocess.run(
+        [bin_dir / "cuboid", "run", name, brain / "t1.nii.gz", "-o", output, *options], check=True
+    )
+    labels = np.asarray(nibabel.load(output).dataobj)
+    expected = np.asarray(nibabel.load(brain / f"{name}.labels.nii.gz").dataobj)
+    assert (labels.dtype, labels.shape) == (np.uint8, expected.shape)
+    assert np.mean(labels == expected) >= 0.9999
+    if flags:
+        assert server.peak_memory() <= 768 << 20
+
+
+def test_demo_model_segments_its_phantom(start_server, tmp_path):
+    image, truth, labels = (tmp_path / f"{name}.npy" for name in ("image", "truth", "labels"))
+    phantom = [sys.executable, DEMO / "phantom.py"]
+    subprocess.run([*phantom, "write", image, truth], check=True)
+    with cuboid.Client(start_server("--model-dir", DEMO).address) as client:
+        np.save(labels, client.run("phantom_unet", np.load(image)[None, None], argmax=True)[0, 0])
+    score = subprocess.check_output([*phantom, "score", labels, truth], text=True)
+    assert float(score.split()[1]) > 0.9
+    assert (DEMO / "phantom_unet.onnx").stat().st_size < 300_000
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """Exporting takes minutes, so $CUBOID_EXPORT_DIR may name a folder that keeps the files."""
+    return Path(os.environ.get("CUBOID_EXPORT_DIR") or tmp_path_factory.mktemp("exports"))
+
+
+def compare(start_server, tmp_path, path, shape):
+    (tmp_path / "net" / "1").mkdir(parents=True)
+    (tmp_path / "net" / "1" / "model.onnx").write_bytes(path.read_bytes())
+    for side in path.parent.glob(f"{path.name}.data"):
+        (tmp_path / "net" / "1" / side.name).write_bytes(side.read_bytes())
+    feeds = {"input": np.random.default_rng(0).standard_normal(shape, np.float32)}
+    with cuboid.Client(start_server("--model-dir", tmp_path).address, attempts=1) as client:
+        assert_matches(client.run("net", feeds), onnx_runtime(path, feeds))
+
+
+@needs_torch
+@pytest.mark.parametrize(("name", "exporter"), torch_networks.EXPORTS)
+def test_exported_network(start_server, exports, tmp_path, name, exporter):
+    path = torch_networks.export(name, exporter, exports)
+    compare(start_server, tmp_path, path, torch_networks.NETWORKS[name][1])
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("nnunet", (1, 1, 32, 48, 32)),
+        ("monai_unet", (2, 1, 48, 32, 64)),
+        ("segresnet", (1, 4, 24, 32, 40)),
+        ("r3d_18", (2, 3, 8, 40, 56)),
+    ],
+)
+def test_benchmark_network(start_server, shared_dir, exports, tmp_path, name, shape):
+    if not (exports / f"{name}.onnx").exists():
+        torch_networks.run_script(shared_dir / "export_models.py", exports)
+    compare(start_server, tmp_path, exports / f"{name}.onnx", shape)

@@ -10,6 +10,8 @@ namespace {
 
 // Bounds the search, which is linear.
 constexpr size_t kMaxEntries = 1024;
+// Requests may each bring a new filter, and those that never come again should not pile up.
+constexpr size_t kMaxRequestEntries = 64;
 
 Buffer PackWeights(const Team& team, const Operator& op, const Packing& packing,
                    const std::byte* weights) {
@@ -88,10 +90,12 @@ WeightCache::Packed WeightCache::Insert(Entry entry) {
 }
 
 void WeightCache::TrimLocked() {
+  size_t from_requests = 0;
   entries_.remove_if([&](const EntryPtr& entry) {
-    const bool unloaded = entry->original.data() == nullptr && entry->owner.expired();
-    if (unloaded) bytes_ -= entry->bytes();
-    return unloaded;
+    const bool stale = entry->original.data() == nullptr ? entry->owner.expired()
+                                                         : ++from_requests > kMaxRequestEntries;
+    if (stale) bytes_ -= entry->bytes();
+    return stale;
   });
   while (!entries_.empty() && (bytes_ > capacity_ || entries_.size() > kMaxEntries)) {
     bytes_ -= entries_.back()->bytes();

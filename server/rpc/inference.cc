@@ -248,6 +248,7 @@ class StreamInferHandler final : public InferenceHandler {
     received_bytes_ = message.size();
     try {
       DecodeInferRequest(message, request_);
+      request_.job.message_bytes += kReadAheadBytes;  // For the requests behind it.
       StartJob();
     } catch (const Error& error) {
       Outgoing reply = Counted(EncodeStreamError(request_.id, Presentable(error.what())));

@@ -22,6 +22,7 @@
 #include "kernels/base/box.h"
 #include "server/rpc/grpc_call.h"
 #include "server/rpc/log.h"
+#include "server/schedule/job.h"
 
 namespace cuboid::server {
 namespace {
@@ -30,8 +31,6 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kTick(100);
 constexpr milliseconds kBusyTick(4);
-// What a client may send on a stream ahead of the server's reads.
-constexpr int kStreamWindowBytes = 1 << 20;
 constexpr int kStreamsPerConnection = 1024;
 constexpr int kReflectionThreads = 16;
 // The fastest that uploads are assumed to fill memory between two looks at it.
@@ -204,8 +203,8 @@ void Configure(grpc::ServerBuilder& builder, const TransportOptions& options,
   set(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Left to itself, gRPC widens every stream's window to many megabytes that nothing counts.
   set(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  set(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kStreamWindowBytes);
-  set(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kStreamWindowBytes);
+  set(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kReadAheadBytes);
+  set(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kReadAheadBytes);
   set(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
   // NetworkThread::Screen does these two: sooner for the second, and with a message that helps.
   builder.SetMaxReceiveMessageSize(-1);

@@ -307,9 +307,14 @@ class RunningJob final : public Job,
 
 std::shared_ptr<Job> Job::Submit(Engine& engine, JobRequest request,
                                  std::shared_ptr<JobObserver> observer) {
-  const int64_t message_bytes = request.message_bytes;
+  // While the job waits, its client may already send as much as flow control lets through.
+  int64_t ahead = 0;
+  for (const JobInput& input : request.inputs) {
+    if (!input.unpack) ahead = std::min(ahead + input.spec.bytes(), kReadAheadBytes);
+  }
+  const int64_t held_bytes = request.message_bytes + ahead;
   auto job = std::make_shared<RunningJob>(engine, std::move(request), std::move(observer));
-  engine.scheduler().Submit(job, message_bytes, job->known_quick());
+  engine.scheduler().Submit(job, held_bytes, job->known_quick());
   return job;
 }
 

@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kMaxDecidingBytes = kChunkBytes;
 // The call itself, and the buffers that the transport keeps for it.
 constexpr int64_t kCallBytes = int64_t{64} << 10;
-// Chunks on their way in: what the transport reads ahead, the inbox, and one being unpacked.
-constexpr int64_t kUploadBytes = 3 * kChunkBytes + Inbox::kFullBytes + 2 * kChunkBytes;
+// Chunks on their way in: what the transport reads ahead, the inbox, and a few in between.
+constexpr int64_t kUploadBytes = kReadAheadBytes + Inbox::kFullBytes + 4 * kChunkBytes;
 
 int64_t Footprint(const TensorSpec& spec) { return BufferPool::Footprint(spec.bytes()); }
 

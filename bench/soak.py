@@ -60,7 +60,7 @@ class Traffic:
 
     def conv3d(self) -> bool:
         x = self.volume()
-        gain = self.random.random(x.shape[-1], np.float32) + 1
+        gain = self.random.random((x.shape[-1],), np.float32) + 1
         w = np.zeros((3, 3, 3, len(gain), len(gain)), np.float32)
         w[1, 1, 1] = np.diag(gain)
         return np.allclose(self.client.conv3d(x, w), x * gain, rtol=0, atol=4e-5)

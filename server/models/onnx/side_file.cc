@@ -35,7 +35,7 @@ fs::path Resolve(const fs::path& folder, const std::string& location) {
   const bool spelled_within = !error && fs::path(location).is_relative() &&
                               location.find('\0') == std::string::npos &&
                               IsWithin((root / location).lexically_normal(), root);
-  const fs::path path = spelled_within ? fs::weakly_canonical(root / location, error) : fs::path();
+  fs::path path = spelled_within ? fs::weakly_canonical(root / location, error) : fs::path();
   Require(spelled_within && !error && IsWithin(path, root), "the side file '", location,
           "' lies outside the model's folder");
   Require(fs::is_regular_file(path, error), "the side file '", location,

@@ -105,15 +105,12 @@ def measure_windows(args: argparse.Namespace) -> dict[str, float]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             job = (folder, args.windows_side, args.threads)
             want, monai_seconds, monai_peak = pool.apply(label_with_monai, job)
-    equal = float(np.mean(got[0, 0] == want))
-    if equal < 0.9999:
-        raise SystemExit(f"only {equal:.4%} of the labels equal MONAI's")
     return {
         "seconds": seconds,
         "peak_bytes": peak,
         "monai_seconds": monai_seconds,
         "monai_peak_bytes": monai_peak,
-        "equal_labels": equal,
+        "equal_labels": float(np.mean(got[0, 0] == want)),
     }
 
 
@@ -126,7 +123,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["deep", "windows"])
     parser.add_argument("--depth", type=int, default=8300, help="and a tenth of it")
     parser.add_argument("--side", type=int, default=512, help="of the deep volume's planes")
-    parser.add_argument("--windows-side", type=int, default=256, help="of the volume to label")
+    parser.add_argument("--windows-side", type=int, default=256, help="a multiple of 16")
     args = parser.parse_args()
     sections, data = [], []
     if args.only != "windows":
@@ -163,6 +160,8 @@ def main() -> None:
             report.table(["engine", "time", "peak memory"], rows),
         ]
     report.write(args, "volumes" + (f"-{args.only}" if args.only else ""), sections, data)
+    if any(run.get("equal_labels", 1) < 0.9999 for run in data):
+        raise SystemExit("fewer than 99.99% of the labels equal MONAI's")
 
 
 if __name__ == "__main__":

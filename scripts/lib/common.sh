@@ -74,6 +74,8 @@ need_conda() {
   ) 9>"$prefix.lock"
 }
 
+need_onednn() { need_conda onednn 'onednn=3.*=omp*'; }
+
 free_port() {
   python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'
 }

@@ -68,13 +68,20 @@ def check(source: Path, flags: list[str], version: str, cache: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument(
+        "--include", action="append", default=[], help="for files outside the build"
+    )
+    parser.add_argument("--skip", type=Path, help="a file whose headers are not installed")
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
 
     version = subprocess.check_output(["clang-tidy", "--version"], text=True)
     flags = read_flags()
-    other = flags_outside_the_build(flags)
+    other = flags_outside_the_build(flags) + [f"-isystem{folder}" for folder in args.include]
+    if args.skip in args.files:
+        print(f"Skipping {args.skip}, whose headers are not installed")
+        args.files.remove(args.skip)
     sources = sorted(filter(Path.exists, {f.resolve().with_suffix(".cc") for f in args.files}))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = sum(

@@ -195,7 +195,7 @@ HWY_INLINE void StoreBlock(V vector, std::byte* target) {
 
 // Rows go out in rising order, so that each mends what the one before wrote past its end.
 template <int kBlock = 0, typename V, size_t kSide>
-HWY_INLINE void StoreRows(const std::array<V, kSide>& vectors, std::byte* target, int64_t pitch) {
+HWY_INLINE void StoreRows(const V (&vectors)[kSide], std::byte* target, int64_t pitch) {
 #pragma GCC unroll 16
   for (const V& vector : vectors) {
     StoreBlock<kBlock>(vector, target);
@@ -223,7 +223,8 @@ void TransposeWith(const TransposeTile& arguments) {
     }
     for (int64_t next_row = 0; next_row < t.rows; next_row += kRows) {
       const int64_t row = std::max<int64_t>(std::min(next_row, t.rows - kRows), 0);
-      std::array<hn::Vec<decltype(d)>, kSide> vectors;
+      // Not std::array, whose members are compiled for another target than NEON's vectors.
+      hn::Vec<decltype(d)> vectors[kSide];
 #pragma GCC unroll 16
       for (int64_t k = 0; k < kSide; ++k) {
         Prefetch(sources[k] + row * sizeof(T), t.ahead);
@@ -231,7 +232,9 @@ void TransposeWith(const TransposeTile& arguments) {
       }
 #pragma GCC unroll 4
       for (int64_t round = 1; round < kSide; round *= 2) {
-        const auto before = vectors;
+        hn::Vec<decltype(d)> before[kSide];
+#pragma GCC unroll 16
+        for (int64_t k = 0; k < kSide; ++k) before[k] = vectors[k];
 #pragma GCC unroll 8
         for (int64_t k = 0; k < kSide / 2; ++k) {
           vectors[2 * k] = hn::InterleaveLower(d, before[k], before[k + kSide / 2]);
@@ -256,7 +259,7 @@ struct Shuffle16 {
   static void Run(const ShufflePattern::Term* terms, const std::byte* source, int64_t source_step,
                   std::byte* target, int64_t target_step, int64_t periods, int64_t ahead) {
     const hn::Full128<uint8_t> d;
-    std::array<hn::Vec128<uint8_t>, kTerms> indices;
+    hn::Vec128<uint8_t> indices[kTerms];
     std::array<int64_t, kTerms> windows;
     for (int k = 0; k < kTerms; ++k) {
       indices[k] = hn::LoadU(d, terms[k].indices.data());

@@ -1,6 +1,7 @@
 // Orders the tasks' slabs by playing the execution through, and sizes each ring as it goes.
 #include <algorithm>
 
+#include "kernels/base/status.h"
 #include "kernels/graph/program.h"
 
 namespace cuboid {
@@ -172,6 +173,9 @@ class Scheduler {
       }
       store.capacity = std::max(store.capacity, std::min(held.size(), store.planes()));
     }
+    // A slab of some operators never spans two batch entries, however large it is asked to be.
+    Require(std::ssize(program_.steps) < 4 * kMaxSteps,
+            "the work takes too many steps to plan; send a smaller batch");
     program_.steps.push_back({static_cast<int>(index), planes});
     Advance(index, planes.end);
   }

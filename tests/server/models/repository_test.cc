@@ -79,6 +79,12 @@ TEST(Repository, CountsAModelUntilItsLastRequestEnds) {
   EXPECT_EQ(repository.resident_bytes(), 0);
 }
 
+TEST(Repository, RefusesABatchTooLargeToPlan) {
+  PlanRequest request = Request(8);
+  request.inputs[0].spec.shape[0] = int64_t{1} << 32;
+  EXPECT_THROW(Repository(DemoOptions()).Find(kModel)->PlanFor(request, {}), Error);
+}
+
 TEST(Repository, PlansShareTheirPackedWeights) {
   const Repository repository(DemoOptions());
   BufferPool buffers(0);

@@ -5,6 +5,7 @@
 
 #include "kernels/base/text.h"
 #include "kernels/graph/fusion.h"
+#include "kernels/graph/lean.h"
 #include "kernels/graph/program.h"
 
 namespace cuboid {
@@ -13,21 +14,6 @@ namespace {
 // A slab stays in the last-level cache from its producer to its consumer, and is enough work to
 // keep a team busy.
 constexpr int64_t kSlabBytesPerThread = int64_t{1} << 20;
-
-// Dilation deepens a layer's slabs. Beyond this, the memory is worth more than the speed.
-constexpr int64_t kDeepSlabPlanes = 8;
-constexpr int64_t kDeepSlabBytes = int64_t{96} << 20;
-
-int64_t LeastSlabPlanes(const Operator& op) {
-  return PlaneCount(op.output().shape) == 0 ? 0 : op.SlabEnd(0, 1);
-}
-
-int64_t LeastSlabBytes(const Operator& op) {
-  const int64_t planes = LeastSlabPlanes(op);
-  return planes == 0 ? 0 : op.output().bytes() / PlaneCount(op.output().shape) * planes;
-}
-
-int64_t PackedBytes(const Operator& op) { return op.packing().value_or(Packing{}).bytes; }
 
 std::string WhyNotStreamed(const Program& program) {
   const Store* largest = nullptr;
@@ -92,44 +78,6 @@ class ProgramPlan : public Plan {
   PlanInfo info_;
 };
 
-void UseShallowerSlabs(Program& program) {
-  for (Task& task : program.tasks) {
-    if (!task.op || program.stores[task.output.store].kind != Store::Kind::kArena) continue;
-    while (LeastSlabPlanes(*task.op) > kDeepSlabPlanes &&
-           LeastSlabBytes(*task.op) > kDeepSlabBytes) {
-      OperatorPtr leaner = task.op->Leaner();
-      if (!leaner) break;
-      task.op = std::move(leaner);
-    }
-  }
-}
-
-// Gives the operator that holds the most memory a leaner algorithm. False if none has one.
-bool MakeLeaner(Program& program) {
-  Task* heaviest = nullptr;
-  OperatorPtr replacement;
-  int64_t most = -1;
-  for (Task& task : program.tasks) {
-    if (!task.op) continue;
-    const int64_t bytes = LeastSlabBytes(*task.op) + PackedBytes(*task.op);
-    if (bytes <= most) continue;
-    if (OperatorPtr leaner = task.op->Leaner()) {
-      heaviest = &task;
-      replacement = std::move(leaner);
-      most = bytes;
-    }
-  }
-  if (heaviest) heaviest->op = std::move(replacement);
-  return heaviest != nullptr;
-}
-
-Program Leanest(Program program) {
-  for (Task& task : program.tasks) {
-    while (OperatorPtr leaner = task.op ? task.op->Leaner() : nullptr) task.op = std::move(leaner);
-  }
-  return program;
-}
-
 }  // namespace
 
 PlanPtr Compile(const Graph& graph, const PlanOptions& options) {
@@ -137,6 +85,7 @@ PlanPtr Compile(const Graph& graph, const PlanOptions& options) {
   Program program = BuildTasks(fused, options.transfer);
   program.folded_bytes = graph.folded_bytes() + fused.folded_bytes();
   UseShallowerSlabs(program);
+  UseLighterWeights(program);
 
   const auto finish = [&](const Program& tasks, int64_t slab_bytes) {
     return std::make_shared<const ProgramPlan>(tasks, graph.machine(), options.threads, slab_bytes);

@@ -33,6 +33,7 @@ class PointwiseFusion {
       for (ValueId& input : node.inputs) input = renamed[input];
       node.epilogue = node.epilogue.Map([&](ValueId value, bool) { return renamed[value]; });
       if (node.kind == Node::Kind::kPointwise) node = Absorbed(std::move(node));
+      if (node.kind == Node::Kind::kConcat) RepeatNormalisations(node.inputs);
       renamed[id] = result_.Append(std::move(node));
       used_once_.resize(result_.nodes_.size());
       used_once_[renamed[id]] = uses[id] == 1;
@@ -56,6 +57,19 @@ class PointwiseFusion {
     const bool composes = node.epilogue.scale || node.epilogue.shift;
     return CanFollow(node.epilogue, next) &&
            (!composes || (is_one_row(next.scale) && is_one_row(next.shift)));
+  }
+
+  // A normalisation's input is whole in any case. If a skip connection normalises it again for
+  // itself, the concatenation need not be whole as well.
+  void RepeatNormalisations(std::vector<ValueId>& parts) {
+    for (ValueId& part : parts) {
+      const Node node = result_.nodes_[part];
+      const Epilogue& epilogue = node.epilogue;
+      if (node.kind == Node::Kind::kPointwise && !used_once_[part] && epilogue.scale &&
+          !result_.constant(*epilogue.scale) && !epilogue.residual && !epilogue.late_residual) {
+        part = result_.Append(node);
+      }
+    }
   }
 
   // The producer of the node's input with the node as its epilogue, or else the node itself.

@@ -24,6 +24,13 @@ struct Store {
   int64_t capacity = 0;
   Range lifetime;
   bool is_cold = false;
+  // How far it is written once a step is done, and how much of it is dead by then.
+  struct Mark {
+    int64_t step;
+    int64_t planes;
+  };
+  std::vector<Mark> written;
+  std::vector<Mark> released;
   // From PlaceStores.
   int64_t offset = 0;
 
@@ -82,7 +89,7 @@ Program BuildTasks(const Graph& graph, Transfer transfer);
 // whole tensor makes that tensor whole.
 void ScheduleSteps(Program& program, const Machine& machine, int64_t slab_bytes);
 
-// Stores whose lifetimes do not meet share the arena's bytes.
+// Stores share the arena's bytes where they do not need them at the same time.
 void PlaceStores(Program& program);
 
 // Runs a program, which must outlive the execution.

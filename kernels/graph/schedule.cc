@@ -16,9 +16,14 @@ constexpr int64_t kWholeTensorSlabFactor = 8;
 class Scheduler {
  public:
   Scheduler(Program& program, int64_t slab_bytes)
-      : program_(program), states_(program.tasks.size()), readers_(program.stores.size()) {
+      : program_(program),
+        states_(program.tasks.size()),
+        readers_(program.stores.size()),
+        unfinished_writers_(program.stores.size()) {
     for (size_t task = 0; task < states_.size(); ++task) {
       ListReads(task);
+      if (program.tasks[task].kind != Task::Kind::kSend)
+        ++unfinished_writers_[program.tasks[task].output.store];
       states_[task].wanted = WantedPlanes(task, slab_bytes);
       Advance(task, 0);
     }
@@ -154,23 +159,31 @@ class Scheduler {
     store.lifetime = {store.lifetime.empty() ? step : store.lifetime.begin, step + 1};
   }
 
+  int64_t FirstNeededPlane(int store) const {
+    int64_t first = program_.stores[store].planes();
+    for (const Read* read : readers_[store]) first = std::min(first, read->needed.begin);
+    return first;
+  }
+
   void Emit(size_t index) {
+    const int64_t step = std::ssize(program_.steps);
     const Task& task = program_.tasks[index];
     const Range planes = states_[index].next;
     for (const Read& read : states_[index].reads) Touch(program_.stores[read.operand->store]);
     if (task.kind != Task::Kind::kSend) {
       Store& store = program_.stores[task.output.store];
       Touch(store);
-      Range held = planes;
-      for (const Read* read : readers_[task.output.store]) {
-        held.begin = std::min(held.begin, read->needed.begin);
-      }
+      Range held = {std::min(planes.begin, FirstNeededPlane(task.output.store)), planes.end};
       if (task.kind == Task::Kind::kReceive && program_.transfer != Transfer::kWhole) {
         store.lifetime.begin = 0;
+        store.written = {{0, store.planes()}};
         held = task.port == program_.streamed_input
                    ? Range{held.begin, held.end + program_.inputs[task.port].planes_per_box()}
                    : Range{0, store.planes()};
       }
+      if (store.written.empty() || store.written.back().planes < planes.end)
+        store.written.push_back({step, planes.end});
+      if (planes.end == task.planes) --unfinished_writers_[task.output.store];
       store.capacity = std::max(store.capacity, std::min(held.size(), store.planes()));
     }
     // A slab of some operators never spans two batch entries, however large it is asked to be.
@@ -178,11 +191,18 @@ class Scheduler {
             "the work takes too many steps to plan; send a smaller batch");
     program_.steps.push_back({static_cast<int>(index), planes});
     Advance(index, planes.end);
+    for (const Read& read : states_[index].reads) {
+      const int store = read.operand->store;
+      if (program_.stores[store].kind != Store::Kind::kArena || unfinished_writers_[store] > 0)
+        continue;
+      program_.stores[store].released.push_back({step, FirstNeededPlane(store)});
+    }
   }
 
   Program& program_;
   std::vector<State> states_;
   std::vector<std::vector<const Read*>> readers_;
+  std::vector<int> unfinished_writers_;
 };
 
 }  // namespace

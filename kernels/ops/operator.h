@@ -115,8 +115,12 @@ class Operator {
   virtual void Pack(const Team& /*team*/, const std::byte* /*weights*/,
                     std::byte* /*packed*/) const {}
 
-  // The same operator with an algorithm that keeps fewer planes in memory, or null.
-  virtual std::shared_ptr<const Operator> Leaner() const { return nullptr; }
+  // Roughly the time for one batch entry, in vector multiply-adds. Zero where it is negligible.
+  virtual double cost() const { return 0; }
+
+  // The same operator with a slower algorithm that needs less of one thing, or null.
+  enum class Saving { kPlanes, kPackedWeights };
+  virtual std::shared_ptr<const Operator> Leaner(Saving /*saving*/) const { return nullptr; }
 
  protected:
   // A SlabEnd of `wanted` planes, or of fewer if those would keep a worker from other jobs.

@@ -56,7 +56,8 @@ class DepthWinograd : public WindowOperator {
         direct_offset_(panels.packing().bytes) {}
 
   bool TakesEpilogue() const override { return true; }
-  OperatorPtr Leaner() const override { return direct_; }
+  double cost() const override { return WindowOperator::cost() / kOutputs; }
+  OperatorPtr Leaner(Saving /*saving*/) const override { return direct_; }
 
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
     return SlabEndOnGranule(begin, WindowOperator::SlabEnd(begin, wanted), kOutputs);

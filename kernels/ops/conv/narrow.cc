@@ -117,7 +117,9 @@ class NarrowConv : public Operator {
 
   void RunRows(const RunArguments& arguments, int64_t plane, int64_t first_row, int64_t rows,
                int64_t first_column, float* scratch) const {
-    const auto& [depth, height, width] = problem_.geometry.axes;
+    const WindowAxis& depth = problem_.geometry.axes[0];
+    const WindowAxis& height = problem_.geometry.axes[1];
+    const WindowAxis& width = problem_.geometry.axes[2];
     const int64_t left = first_column - width.pad_before;
     const Range columns = {std::max<int64_t>(left, 0),
                            std::min(left + blocks_.width + width.span() - 1, width.input)};

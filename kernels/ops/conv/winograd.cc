@@ -63,10 +63,14 @@ class WinogradConv : public Operator {
     return direct_->InputPlanes(input, planes);
   }
 
-  OperatorPtr Leaner() const override {
+  double cost() const override { return plane_cycles_ * static_cast<double>(depth_.axis().output); }
+
+  OperatorPtr Leaner(Saving saving) const override {
     const std::optional<WinogradChoice> choice =
-        ChooseTile(machine_, problem_, depth_.outputs() - 1);
-    if (!choice || choice->cost > DirectCost(machine_, problem_)) return direct_;
+        saving == Saving::kPlanes
+            ? ChooseTile(machine_, problem_, depth_.outputs() - 1)
+            : ChooseTile(machine_, problem_, depth_.outputs(), PointCount(shape_) - 1);
+    if (!choice || choice->cost > direct_->cost()) return direct_;
     return PlanWinograd(machine_, problem_, choice->shape);
   }
 

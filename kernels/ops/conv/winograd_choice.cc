@@ -66,10 +66,10 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
 }
 
 std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,
-                                         int max_depth) {
+                                         int max_depth, int64_t max_points) {
   std::optional<WinogradChoice> best;
   for (const TileShape& shape : PossibleTiles(problem)) {
-    if (SizesOf(shape[0]).outputs > max_depth) continue;
+    if (SizesOf(shape[0]).outputs > max_depth || PointCount(shape) > max_points) continue;
     const double cost = WinogradCost(machine, problem, shape);
     if (!best || cost < best->cost) best = {shape, cost};
   }

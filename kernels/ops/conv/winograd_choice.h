@@ -17,8 +17,10 @@ struct WinogradChoice {
 std::vector<TileShape> PossibleTiles(const ConvProblem& problem);
 double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape);
 
-// The cheapest tile with at most `max_depth` outputs along the depth, if there is one.
+// The cheapest tile with at most `max_depth` outputs along the depth and `max_points` points, if
+// there is one.
 std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,
-                                         int max_depth = kMaxAxisOutputs);
+                                         int max_depth = kMaxAxisOutputs,
+                                         int64_t max_points = kTileSlots);
 
 }  // namespace cuboid

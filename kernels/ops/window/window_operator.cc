@@ -41,6 +41,12 @@ std::optional<Range> WindowOperator::InputPlanes(int input, Range planes) const 
   return input == 0 ? std::optional(geometry_.InputPlanes(planes)) : std::nullopt;
 }
 
+double WindowOperator::cost() const {
+  const Shape& shape = output().shape;
+  return voxel_cost_ * static_cast<double>(parts_) *
+         static_cast<double>(shape[1] * VoxelsPerPlane(shape));
+}
+
 bool WindowOperator::EveryWindowMeetsTheInput() const {
   return std::all_of(segments_.begin(), segments_.end(), [](const auto& segments) {
     return std::all_of(segments.begin(), segments.end(),

@@ -36,6 +36,7 @@ class WindowOperator : public Operator {
   int64_t ScratchBytes(int threads) const override;
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override;
   std::optional<Range> InputPlanes(int input, Range planes) const override;
+  double cost() const override;
   bool TakesVoxelStrides() const override { return true; }
 
   virtual void RunBlock(const RunArguments& arguments, const WindowBlock& block) const;

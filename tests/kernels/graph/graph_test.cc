@@ -224,6 +224,22 @@ TEST(Graph, EvaluatesConstantsWithinItsLimit) {
   EXPECT_THROW(small.AddPointwise(small.AddConstant(net.graph().constant(y.id)), {}), Error);
 }
 
+TEST(Graph, NormalisedLayersWriteOverThePlanesThatTheyHaveRead) {
+  Network net(SupportedIsas().back(), 4);
+  const Shape shape = {1, 120, 24, 44, 4};
+  const Tensor input = RandomTensor(net.random(), {kFp32, shape});
+  Network::Value x = {net.graph().AddInput("x", input.spec()), ToArray(input)};
+  for (int i = 0; i < 3; ++i) x = net.PRelu(net.Normalise(net.Conv(x, 4, 1), 2));
+  const Network::Value y = net.Conv(net.Concat(x, net.Normalise(net.Conv(x, 4, 1), 4)), 4, 1);
+  net.graph().AddOutput("y", y.id);
+  // The skip connection and the layer beside it are two whole tensors.
+  const PlanOptions options = {.threads = 2, .memory_budget = input.spec().bytes() * 3};
+  const PlanPtr plan = Compile(net.graph(), options);
+  EXPECT_LE(plan->info().memory_bytes, options.memory_budget);
+  EXPECT_LE(RelativeError(RunPlan(*plan, options, {input.view()})[0], y.array.values),
+            kFp32Tolerance);
+}
+
 PlanPtr PlanChain(int64_t depth, bool normalise, const PlanOptions& options) {
   Graph graph(Machine::Host());
   ValueId x = graph.AddInput("x", {kFp32, {1, depth, 96, 96, 16}});

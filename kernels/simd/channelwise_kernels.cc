@@ -65,6 +65,77 @@ HWY_NOINLINE void ReduceTile(const WindowRegion& region, const Tile& tile,
   }
 }
 
+// For kVoxels neighbours in a row and kTaps adjacent taps, which then share their loads.
+template <int kTaps, int kVoxels, int kVectors>
+HWY_NOINLINE void SlideTile(const WindowRegion& region, const float* input, const float* weights,
+                            int64_t tap_floats, float* results) {
+  Vector sum[kVectors][kVoxels];
+  CUBOID_UNROLL for (auto& sums : sum) { CUBOID_UNROLL for (Vector& value : sums) value = Zeros(); }
+  const int64_t step = region.input_column_step;
+  for (const TapRow* row = region.tap_rows; row != region.tap_rows + region.tap_row_count; ++row) {
+    CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+      const float* from = input + Opaque(row->input_offset + v * kLanes);
+      Vector w[kTaps];
+      CUBOID_UNROLL for (int t = 0; t < kTaps; ++t) w[t] =
+          LoadVector(weights + (row->tap + t) * tap_floats + v * kLanes);
+      CUBOID_UNROLL for (int column = 0; column < kVoxels + kTaps - 1; ++column, from += step) {
+        const Vector x = LoadVector(from);
+        CUBOID_UNROLL for (int t = 0; t < kTaps; ++t) {
+          if (column < t || column - t >= kVoxels) continue;
+          sum[v][column - t] = MulAddInPlace(x, w[t], sum[v][column - t]);
+        }
+      }
+    }
+  }
+  CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
+        StoreVector(sum[v][m], results + m * kWidth + v * kLanes);
+  }
+}
+
+// The last tile of a row and the last vector of a voxel overlap the ones before them.
+template <int kTaps>
+bool SlideRows(const WindowRegion& region, const float* input, const ChannelwiseOperands& operands,
+               int64_t channels, const OutputPlane& plane) {
+  constexpr int kVoxels = (kRegisters - kTaps - 1) / 2;
+  constexpr int64_t kPair = int64_t{2} * kLanes;
+  if (region.taps_per_row != kTaps || region.columns < kVoxels || channels < kLanes ||
+      region.tap_row_count == 0 || region.tap_step != 1 || region.voxel_column_step != 1 ||
+      region.input_tap_step != region.input_column_step) {
+    return false;
+  }
+  const int64_t newest =
+      region.tap_rows[region.tap_row_count - 1].input_offset + region.input_row_step;
+  HWY_ALIGN float results[kVoxels * kWidth];
+  for (int64_t row = 0; row < region.rows; ++row) {
+    for (int64_t next = 0; next < region.columns; next += kVoxels) {
+      const int64_t column = std::min(next, region.columns - kVoxels);
+      const float* from = input + row * region.input_row_step + column * region.input_column_step;
+      const int64_t voxel = region.first_voxel + row * region.voxel_row_step + column;
+      for (int64_t done = 0; done < channels; done += kWidth) {
+        const int64_t first = std::min(done, channels - kLanes);
+        const int64_t width = std::min(kWidth, channels - first);
+        for (int64_t c = 0; c < width; c += kPair) {
+          CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
+              Prefetch<2>(from, newest + m * region.input_column_step + first + c);
+          const auto slide = [&](auto tile, int64_t at) {
+            tile(region, from + first + at, operands.weights + first + at, operands.tap_floats,
+                 results + at);
+          };
+          if (width - c >= kPair) {
+            slide(SlideTile<kTaps, kVoxels, 2>, c);
+            continue;
+          }
+          if (width - c > kLanes) slide(SlideTile<kTaps, kVoxels, 1>, c);
+          slide(SlideTile<kTaps, kVoxels, 1>, width - kLanes);
+        }
+        Finish(plane, {{results, kWidth}, kVoxels, nullptr, voxel, first, width});
+      }
+    }
+  }
+  return true;
+}
+
 // Takes `group` neighbouring voxels as one. With more than one, their channels fit in kWidth.
 template <Reduction kReduction>
 void ReduceGroups(const WindowRegion& region, const float* input,
@@ -120,8 +191,13 @@ void ReduceChannelwise(const WindowRegion& region, const float* input,
 
 void Depthwise(const WindowRegion& region, const float* input, const float* weights,
                int64_t channels, const OutputPlane& plane) {
-  ReduceChannelwise<Reduction::kWeightedSum>(region, input, {weights, RoundUp(channels, kWidth)},
-                                             channels, plane);
+  const ChannelwiseOperands operands = {weights, RoundUp(channels, kWidth)};
+  if (SlideRows<3>(region, input, operands, channels, plane) ||
+      SlideRows<5>(region, input, operands, channels, plane) ||
+      SlideRows<7>(region, input, operands, channels, plane)) {
+    return;
+  }
+  ReduceChannelwise<Reduction::kWeightedSum>(region, input, operands, channels, plane);
 }
 
 void Maximum(const WindowRegion& region, const float* input, int64_t channels,

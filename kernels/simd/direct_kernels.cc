@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "kernels/simd/activation_math.h"
 #include "kernels/simd/finish.h"
 #include "kernels/simd/tile_walker.h"
@@ -32,21 +34,29 @@ struct Panel {
 };
 
 // With kFold inputs side by side in the lanes, a vector holds kLanes / kFold outputs.
+constexpr int kMaxFold = kLanes == 1 ? 1 : kLanes == 8 ? 2 : 4;
+
 template <int kFold>
 HWY_INLINE Vector LoadInputs(const float* from) {
   if constexpr (kFold == 1) {
     return Splat(*from);
+  } else if constexpr (kFold == 2) {
+    double pair;
+    std::memcpy(&pair, from, sizeof(pair));
+    return hn::BitCast(kFloats, hn::Set(hn::ScalableTag<double>(), pair));
   } else {
     return hn::LoadDup128(kFloats, from);
   }
 }
 
+template <int kFold>
 HWY_INLINE Vector Unfold(Vector sum) {
 #if HWY_TARGET != HWY_SCALAR
-  sum += hn::Shuffle1032(sum);
+  if (kFold == 4) sum += hn::Shuffle1032(sum);
   sum += hn::Shuffle2301(sum);
   const hn::RebindToSigned<Floats> ints;
-  const auto firsts = hn::And(hn::ShiftLeft<2>(hn::Iota(ints, 0)), hn::Set(ints, kLanes - 1));
+  const auto firsts =
+      hn::And(hn::ShiftLeft<kFold / 2>(hn::Iota(ints, 0)), hn::Set(ints, kLanes - 1));
   sum = hn::TableLookupLanes(sum, hn::IndicesFromVec(kFloats, firsts));
 #endif
   return sum;
@@ -73,20 +83,8 @@ HWY_INLINE void StoreTile(const Panel& panel, const Tile& tile, const OutputPlan
 }
 
 template <int kVoxels, int kVectors>
-HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
-                           Vector (&sum)[kVoxels][kVectors]) {
-  if (!panel.is_simple) {
-    HWY_ALIGN float sums[kVoxels][kVectors][kLanes];
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[m][v], sums[m][v]);
-    }
-    return Finish(plane, {{sums[0][0], int64_t{kVectors} * kLanes},
-                          tile.count,
-                          tile.voxels,
-                          0,
-                          panel.channels.begin,
-                          panel.channels.size()});
-  }
+HWY_INLINE void FinishSimply(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                             Vector (&sum)[kVoxels][kVectors]) {
   if (plane.scale || plane.shift) {
     CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
       const Vector scale = LoadVector(panel.scale + v * kLanes);
@@ -104,10 +102,31 @@ HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPla
   StoreTile<kVoxels, kVectors, false>(panel, tile, plane, sum);
 }
 
-// Hides a value's origin, so that the compiler keeps it as one index for all the voxels' pointers.
-HWY_INLINE int64_t Opaque(int64_t value) {
-  asm("" : "+r"(value));
-  return value;
+// Each set of sums goes to its own plane. No sum may stay in a register across a call, or the
+// compiler keeps it in memory throughout.
+template <int kSets, int kVoxels, int kVectors>
+HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane* planes,
+                           int64_t plane_count, Vector (&sum)[kSets][kVoxels][kVectors]) {
+  if (panel.is_simple) {
+    CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
+      if (s < plane_count) FinishSimply(panel, tile, planes[s], sum[s]);
+    }
+    return;
+  }
+  HWY_ALIGN float sums[kSets][kVoxels][kVectors][kLanes];
+  CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[s][m][v], sums[s][m][v]);
+    }
+  }
+  for (int64_t s = 0; s < plane_count; ++s) {
+    Finish(planes[s], {{sums[s][0][0], int64_t{kVectors} * kLanes},
+                       tile.count,
+                       tile.voxels,
+                       0,
+                       panel.channels.begin,
+                       panel.channels.size()});
+  }
 }
 
 // Where one of several sets of sums finds its operands, relative to the tile's and the panel's.
@@ -161,9 +180,9 @@ HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const Outpu
   Clear(sum[0]);
   Accumulate<kFold>(panel, tile, {}, {}, sum);
   if constexpr (kFold > 1) {
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[0][m][0] = Unfold(sum[0][m][0]);
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[0][m][0] = Unfold<kFold>(sum[0][m][0]);
   }
-  FinishTile(panel, tile, plane, sum[0]);
+  FinishTile(panel, tile, &plane, 1, sum);
 }
 
 Panel MakePanel(const WindowRegion& region, int64_t input_channels, int64_t tap_floats,
@@ -242,6 +261,18 @@ void TransformDepth(const std::array<const float*, 4>& planes, int64_t voxel_str
   }
 }
 
+// Returns false if a result is not finite. Such an input reaches every channel, so one vector of
+// each voxel tells.
+template <int kVoxels, int kVectors>
+HWY_INLINE bool FinishPair(const Panel& panel, const Tile& tile, const PlanePair& pair,
+                           Vector (&sum)[2][kVoxels][kVectors]) {
+  Vector poison = sum[0][0][0] + sum[1][0][0];
+  CUBOID_UNROLL for (int m = 1; m < kVoxels; ++m) poison += sum[0][m][0] + sum[1][m][0];
+  if (IsPoisoned(poison * Zeros())) return false;
+  FinishTile(panel, tile, pair.planes, pair.plane_count, sum);
+  return true;
+}
+
 // The two middle points are summed first and turned into the two outputs, which then take one
 // outer point each. So the points need no registers of their own.
 template <int kVoxels, int kVectors>
@@ -259,12 +290,80 @@ HWY_NOINLINE bool ConvolvePairTile(const Panel& panel, const Tile& tile, const P
     }
   }
   Accumulate<1>(panel, tile, {}, {3 * point.input, 3 * point.weights}, sum);
-  // An input that is not finite reaches every channel, so one vector of each voxel tells.
-  Vector poison = Zeros();
-  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) poison += sum[0][m][0] + sum[1][m][0];
-  if (IsPoisoned(poison * Zeros())) return false;
-  FinishTile(panel, tile, pair.planes[0], sum[0]);
-  if (pair.plane_count > 1) FinishTile(panel, tile, pair.planes[1], sum[1]);
+  return FinishPair(panel, tile, pair, sum);
+}
+
+// With one input channel and three adjacent taps, the loops above cost as much as the products,
+// unless there are registers for larger tiles. Here a tile's neighbours share their loads.
+constexpr int kTripleVoxels = 6;
+
+template <int kVectors>
+HWY_NOINLINE void SumTriples(const Panel& panel, const float* input, const PlanePair& pair,
+                             Vector (&points)[4][kTripleVoxels][kVectors]) {
+  const float* point_weights = panel.weights;
+  for (int64_t p = 0, end = Opaque(4); p < end; ++p) {
+    Vector sum[kTripleVoxels][kVectors];
+    Clear(sum);
+    const TapRow* row = panel.first_row;
+    do {
+      const float* weights = point_weights + row->tap * kVectors * kLanes;
+      int64_t at = row->input_offset;
+      CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+        Vector w[3];
+        CUBOID_UNROLL for (int64_t t = 0; t < 3; ++t) w[t] =
+            LoadVector(weights + (t * kVectors + v) * kLanes);
+        at = Opaque(at);
+        CUBOID_UNROLL for (int column = 0; column < kTripleVoxels + 2; ++column) {
+          const Vector x = Splat(input[at + column]);
+          CUBOID_UNROLL for (int t = 0; t < 3; ++t) {
+            const int m = column - t;
+            if (m >= 0 && m < kTripleVoxels) sum[m][v] = MulAddInPlace(x, w[t], sum[m][v]);
+          }
+        }
+      }
+    } while (++row != panel.end_row);
+    CUBOID_UNROLL for (int m = 0; m < kTripleVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) points[p][m][v] = sum[m][v];
+    }
+    input += pair.input_step;
+    point_weights += pair.tap_step * kVectors * kLanes;
+  }
+}
+
+// A row's last tile overlaps the one before it.
+template <int kVectors>
+bool ConvolveTriples(const WindowRegion& region, const float* input, const Panel& panel,
+                     const PlanePair& pair) {
+  constexpr int kHalf = kTripleVoxels / 2;
+  Vector points[4][kTripleVoxels][kVectors];
+  Tile tile = {kHalf};
+  for (int64_t row = 0; row < region.rows; ++row, input += region.input_row_step) {
+    const int64_t voxel = region.first_voxel + row * region.voxel_row_step;
+    for (int64_t next = 0; next < region.columns; next += kTripleVoxels) {
+      const int64_t column = std::min(next, region.columns - kTripleVoxels);
+      for (int64_t p = 0; p < pair.plane_count && !pair.planes[p].streaming; ++p) {
+        const auto [output, stride] = pair.planes[p].output;
+        CUBOID_UNROLL for (int m = kTripleVoxels; m < 2 * kTripleVoxels; ++m) {
+          Prefetch(output, (voxel + column + m) * stride + panel.channels.begin);
+        }
+      }
+      SumTriples(panel, input + column, pair, points);
+      CUBOID_UNROLL for (int first = 0; first < kTripleVoxels; first += kHalf) {
+        Vector sum[2][kHalf][kVectors];
+        CUBOID_UNROLL for (int m = 0; m < kHalf; ++m) {
+          tile.voxels[m] = voxel + column + first + m;
+          CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
+            Line x;
+            CUBOID_UNROLL for (int p = 0; p < 4; ++p) x[p] = points[p][first + m][v];
+            TransformOutputLine<kDepthAxis>(x);
+            sum[0][m][v] = x[0];
+            sum[1][m][v] = x[1];
+          }
+        }
+        if (!FinishPair(panel, tile, pair, sum)) return false;
+      }
+    }
+  }
   return true;
 }
 
@@ -274,6 +373,10 @@ bool ConvolvePairPanel(const WindowRegion& region, const float* input, int64_t i
   constexpr int kVoxels = std::min(6, TileVoxels(2 * kVectors));
   const Panel panel = MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights,
                                 channels, pair.planes[0]);
+  if (kRegisters == 16 && region.input_column_step == 1 && region.columns >= kTripleVoxels &&
+      panel.length == 3 && panel.runs == 1) {
+    return ConvolveTriples<kVectors>(region, input, panel, pair);
+  }
   Tile tile;
   for (TileWalker walker(region, input); !walker.done();) {
     walker.Take<kVoxels>(tile);
@@ -299,9 +402,8 @@ namespace cuboid {
 template <>
 const DirectKernels& DirectKernels::Compiled<kCompiledIsa>() {
   using namespace HWY_NAMESPACE;
-  constexpr int kFold = kLanes >= 4 ? 4 : 1;
   static constexpr DirectKernels kKernels = {
-      kLanes,         kPanelVectors, kFold, HWY_NAMESPACE::Convolve, ConvolvePanel<1, kFold>,
+      kLanes,         kPanelVectors, kMaxFold, HWY_NAMESPACE::Convolve, ConvolvePanel<1, kMaxFold>,
       TransformDepth, ConvolvePair};
   return kKernels;
 }

@@ -42,7 +42,18 @@ HWY_INLINE void StoreFirst(Vector value, float* to, int64_t count) {
 #if HWY_TARGET == HWY_AVX3
   _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1U << count) - 1), value.raw);
 #elif HWY_TARGET == HWY_AVX2
-  _mm256_maskstore_ps(to, _mm256_castps_si256(hn::FirstN(kFloats, count).raw), value.raw);
+  // A masked store takes AMD's processors some forty operations.
+  if (count == kLanes) return StoreVector(value, to);
+  __m128 rest = _mm256_castps256_ps128(value.raw);
+  if (count & 4) {
+    _mm_storeu_ps(std::exchange(to, to + 4), rest);
+    rest = _mm256_extractf128_ps(value.raw, 1);
+  }
+  if (count & 2) {
+    _mm_storeu_si64(std::exchange(to, to + 2), _mm_castps_si128(rest));
+    rest = _mm_movehl_ps(rest, rest);
+  }
+  if (count & 1) _mm_store_ss(to, rest);
 #else
   float lanes[kLanes];
   StoreVector(value, lanes);
@@ -53,6 +64,24 @@ HWY_INLINE void StoreFirst(Vector value, float* to, int64_t count) {
 template <bool kPartial>
 HWY_INLINE Vector LoadLanes(const float* from, int64_t count) {
   return kPartial ? LoadFirst(from, count) : LoadVector(from);
+}
+
+// Hides a value's origin, so that the compiler neither unrolls by it nor keeps multiples of it in
+// registers of their own.
+HWY_INLINE int64_t Opaque(int64_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// MulAdd for long unrolled code with few registers, where GCC would reorder it and spill the sums.
+HWY_INLINE Vector MulAddInPlace(Vector a, Vector b, Vector sum) {
+#if HWY_TARGET == HWY_AVX2
+  __m256 raw = sum.raw;
+  asm("vfmadd231ps %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+  return Vector{raw};
+#else
+  return hn::MulAdd(a, b, sum);
+#endif
 }
 
 // The address may lie outside any buffer, so it is computed as an integer.

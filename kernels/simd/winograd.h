@@ -81,10 +81,19 @@ struct PrefetchQueue {
   std::array<Span, 256> spans;
   size_t size = 0;
   size_t next = 0;
+  int64_t floats = 0;
+  // The floats to fetch with each step of a register tile, at most a cache line.
+  int64_t pace = 0;
 
   // What does not fit is simply not fetched early.
   void Add(const float* begin, const float* end) {
-    if (size < spans.size()) spans[size++] = {begin, end};
+    if (size == spans.size()) return;
+    spans[size++] = {begin, end};
+    floats += end - begin;
+  }
+  // A burst would stall the products, so the fetching lasts about as long as they do.
+  void SpreadOver(int64_t steps) {
+    pace = std::min<int64_t>(floats / std::max<int64_t>(steps, 1) + 1, 16);
   }
 };
 
@@ -98,8 +107,8 @@ struct PointProduct {
   int64_t outputs;
   // Pairs of output vectors, and then any last one, each as [input][output].
   const float* weights;
-  // From `input` to the next point's, in floats.
-  int64_t next_point;
+  // From `input` to the next product's, in floats.
+  int64_t next_input;
 };
 
 struct WinogradKernels {

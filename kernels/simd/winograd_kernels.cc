@@ -11,8 +11,10 @@ constexpr int64_t kStepH = kMaxAxisPoints * kStepW;
 constexpr int64_t kStepD = kMaxAxisPoints * kStepH;
 constexpr int64_t kTileFloats = kTileSlots * kLanes;
 
-// A column is a tile's inputs at one position along the width, as [d][h].
+// A column is a tile's inputs at one position along the width, as [vector][d][h]. It takes a whole
+// cache line of channels, because a tile's rows often share a cache set and evict one another.
 constexpr int64_t kColumnFloats = kMaxAxisPoints * kMaxAxisPoints * kLanes;
+constexpr int64_t kColumnVectors = std::min(kLineFloats / kLanes, 4);
 
 // The function for `axis`, out of those that Pass gives for each kind of axis.
 template <template <TileAxis> class Pass>
@@ -31,29 +33,41 @@ struct InputRows {
   int64_t prefetch_distance;
 };
 
-template <TileAxis kAxis, bool kPartial>
+template <TileAxis kAxis>
 struct LoadAlongHeight {
-  static void Run(const InputRows& rows, int depth, int64_t offset, int64_t lanes, float* column) {
+  template <bool kPartial>
+  static HWY_INLINE void Load(const float* const* from, int64_t channel, int64_t lanes,
+                              float* line) {
+    Line x;
+    CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
+      x[h] = LoadLanes<kPartial>(from[h] + channel, lanes);
+    }
+    TransformInputLine<kAxis>(x);
+    CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) StoreVector(x[h], line + h * kStepW);
+  }
+
+  static void Run(const InputRows& rows, int depth, int64_t offset, int64_t channels,
+                  float* column) {
     const int64_t ahead = rows.prefetch_distance;
     for (int64_t d = 0; d < depth; ++d) {
-      Line x;
+      const float* from[kPoints<kAxis>];
       CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
         const int64_t row = d * kMaxAxisPoints + h;
-        const float* from = rows.starts[row] + (offset & rows.masks[row]);
-        x[h] = LoadLanes<kPartial>(from, lanes);
-        Prefetch(from, ahead);
+        from[h] = rows.starts[row] + (offset & rows.masks[row]);
+        Prefetch(from[h], ahead);
       }
-      TransformInputLine<kAxis>(x);
-      CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
-        StoreVector(x[h], column + d * kStepH + h * kStepW);
+      CUBOID_UNROLL for (int64_t v = 0; v < kColumnVectors; ++v) {
+        const int64_t lanes = channels - v * kLanes;
+        float* line = column + v * kColumnFloats + d * kStepH;
+        if (lanes >= kLanes) {
+          Load<false>(from, v * kLanes, lanes, line);
+        } else if (lanes > 0) {
+          Load<true>(from, v * kLanes, lanes, line);
+        }
       }
     }
   }
 };
-template <TileAxis kAxis>
-using LoadWholeVectors = LoadAlongHeight<kAxis, false>;
-template <TileAxis kAxis>
-using LoadPartialVectors = LoadAlongHeight<kAxis, true>;
 
 template <TileAxis kAxis>
 struct InputAlongDepth {
@@ -74,9 +88,12 @@ struct InputAlongDepth {
 
 template <TileAxis kAxis>
 struct InputAlongWidth {
-  static void Run(int depth, int height, float* const* tile_columns, float* points) {
+  static void Run(int depth, int height, float* const* tile_columns, int64_t vector,
+                  float* points) {
     const float* columns[kPoints<kAxis>];
-    std::copy_n(tile_columns, kPoints<kAxis>, columns);
+    CUBOID_UNROLL for (int w = 0; w < kPoints<kAxis>; ++w) {
+      columns[w] = tile_columns[w] + vector * kColumnFloats;
+    }
     for (int64_t d = 0; d < depth; ++d) {
       for (int64_t h = 0; h < height; ++h) {
         const int64_t line = (d * kMaxAxisPoints + h) * kLanes;
@@ -95,7 +112,7 @@ struct InputAlongWidth {
 
 void TransformInput(const TileShape& shape, const TileRun& run, Range channels, float* points,
                     int64_t vector_stride) {
-  HWY_ALIGN static constexpr float kZeros[kLanes] = {};
+  HWY_ALIGN static constexpr float kZeros[kColumnVectors * kLanes] = {};
   InputRows rows;
   for (size_t i = 0; i < run.rows.size(); ++i) {
     rows.starts[i] = run.rows[i] ? run.rows[i] : kZeros;
@@ -106,27 +123,34 @@ void TransformInput(const TileShape& shape, const TileRun& run, Range channels, 
   const int height = SizesOf(shape[1]).points;
   const int width = SizesOf(shape[2]).points;
   const int shared = static_cast<int>(std::max<int64_t>(width - run.advance, 0));
+  const auto load = PassFor<LoadAlongHeight>(shape[1]);
   const auto along_depth = PassFor<InputAlongDepth>(shape[0]);
   const auto along_width = PassFor<InputAlongWidth>(shape[2]);
 
-  HWY_ALIGN float storage[kMaxAxisPoints][kColumnFloats];
+  HWY_ALIGN float storage[kMaxAxisPoints][kColumnVectors * kColumnFloats];
   float* columns[kMaxAxisPoints];
   for (int w = 0; w < kMaxAxisPoints; ++w) columns[w] = storage[w];
-  for (int64_t c = channels.begin; c < channels.end; c += kLanes, points += vector_stride) {
-    const int64_t lanes = channels.end - c;
-    const auto load = lanes < kLanes ? PassFor<LoadPartialVectors>(shape[1])
-                                     : PassFor<LoadWholeVectors>(shape[1]);
+  for (int64_t c = channels.begin; c < channels.end; c += kColumnVectors * kLanes) {
+    const int64_t vectors = std::min(kColumnVectors, CeilDiv(channels.end - c, kLanes));
+    float* first_points = points + (c - channels.begin) / kLanes * vector_stride;
     for (int64_t tile = 0; tile < run.tiles; ++tile) {
       for (int w = tile == 0 ? 0 : shared; w < width; ++w) {
         const int64_t column = run.first_column + (tile * run.advance + w) * run.column_step;
-        if (column < 0 || column >= run.width) {
-          std::fill_n(columns[w], depth * kStepH, 0.0F);
-          continue;
+        const bool is_padding = column < 0 || column >= run.width;
+        if (!is_padding)
+          load(rows, depth, column * run.voxel_stride + c, channels.end - c, columns[w]);
+        for (int64_t v = 0; v < vectors; ++v) {
+          if (is_padding) {
+            std::fill_n(columns[w] + v * kColumnFloats, depth * kStepH, 0.0F);
+          } else {
+            along_depth(height, columns[w] + v * kColumnFloats);
+          }
         }
-        load(rows, depth, column * run.voxel_stride + c, lanes, columns[w]);
-        along_depth(height, columns[w]);
       }
-      along_width(depth, height, columns, points + tile * kTileFloats);
+      for (int64_t v = 0; v < vectors; ++v) {
+        along_width(depth, height, columns, v,
+                    first_points + v * vector_stride + tile * kTileFloats);
+      }
       for (int w = 0; w < shared; ++w) std::swap(columns[w], columns[width - shared + w]);
     }
   }
@@ -134,13 +158,13 @@ void TransformInput(const TileShape& shape, const TileRun& run, Range channels, 
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 
-// Where the queue's next `lines` start, or `idle` if it is empty.
-HWY_INLINE const float* TakeLines(PrefetchQueue& queue, int64_t lines, const float* idle) {
+// Where the floats for the next `steps` start, or `idle` if the queue is empty.
+HWY_INLINE const float* Take(PrefetchQueue& queue, int64_t steps, const float* idle) {
   if (queue.next == queue.size) return idle;
   PrefetchQueue::Span& span = queue.spans[queue.next];
   const float* first = span.begin;
-  if (span.end - first > lines * kLineFloats) {
-    span.begin += lines * kLineFloats;
+  if (span.end - first > steps * queue.pace) {
+    span.begin += steps * queue.pace;
   } else {
     ++queue.next;
   }
@@ -168,66 +192,97 @@ HWY_INLINE Vector Widened(hn::Vec<Tag> value) {
   }
 }
 
-// A register tile of one vector of the type LastTag, after a whole one if kPair.
-template <int kRows, bool kPair, class LastTag>
-HWY_NOINLINE void MultiplyTile(const PointProduct& product, const float* input,
-                               const float* weights, float* output, PrefetchQueue& queue) {
+// Multiplies `tiles`, kRows at a time, for the outputs from `vector` on: kWhole vectors, and then
+// one of the type LastTag.
+template <int kRows, int kWhole, class LastTag>
+HWY_NOINLINE void MultiplyTiles(const PointProduct& product, Range tiles, int64_t vector,
+                                PrefetchQueue& queue) {
   constexpr int64_t kWeightsAhead = 1024;
-  constexpr int64_t kLast = kPair ? kLanes : 0;
-  Vector first[kRows];
-  hn::Vec<LastTag> last[kRows];
-  CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-    first[m] = Zeros();
-    last[m] = hn::Zero(LastTag());
-  }
-  for (int64_t left = product.inputs; left > 0; left -= kLanes, input += product.vector_stride) {
-    CUBOID_UNROLL for (int m = 0; m < kRows; ++m)
-        Prefetch(input + product.next_point, m * kTileFloats);
-    const int64_t steps = std::min<int64_t>(left, kLanes);
-    const float* wanted = TakeLines(queue, steps, weights);
-    for (int64_t k = 0; k < steps; ++k, weights += kLast + kLanes) {
-      Prefetch<2>(wanted, k * kLineFloats);
-      Prefetch(weights, kWeightsAhead);
-      if (kLast >= kLineFloats) Prefetch(weights, kWeightsAhead + kLast);
-      const Vector first_weights = LoadVector(weights);
-      const auto last_weights = hn::LoadU(LastTag(), weights + kLast);
-      CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-        const Vector value = Splat(input[m * kTileFloats + k]);
-        if (kPair) first[m] = hn::MulAdd(value, first_weights, first[m]);
-        last[m] = hn::MulAdd(Narrowed<LastTag>(value), last_weights, last[m]);
-      }
+  constexpr int64_t kStep = kWhole == 0 ? kLanes : 2 * kLanes;
+  const int64_t inputs = product.inputs;
+  const int64_t vector_stride = product.vector_stride;
+  const int64_t pace = queue.pace;
+  // The first panel fetches the next input. The others find this one in the second-level cache.
+  const int64_t ahead = vector == 0 ? product.next_input : vector_stride;
+  for (int64_t tile = tiles.begin; tile < tiles.end; tile += kRows) {
+    const float* input = product.input + tile * kTileFloats;
+    const float* weights = product.weights + vector * kLanes * inputs;
+    const float* third_weights = weights + (kWhole == 2 ? kStep * inputs : 0);
+    Vector whole[kRows][std::max(kWhole, 1)];
+    hn::Vec<LastTag> last[kRows];
+    CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kWhole; ++v) whole[m][v] = Zeros();
+      last[m] = hn::Zero(LastTag());
     }
-  }
-  float* last_output = output + (kPair ? product.vector_stride : 0);
-  CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-    if (kPair) StoreVector(first[m], output + m * kTileFloats);
-    StoreVector(Widened<LastTag>(last[m]), last_output + m * kTileFloats);
+    for (int64_t left = inputs; left > 0; left -= kLanes, input += vector_stride) {
+      const int64_t next = Opaque(ahead);
+      CUBOID_UNROLL for (int m = 0; m < kRows; ++m) Prefetch(input, next + m * kTileFloats);
+      const int64_t steps = Opaque(std::min<int64_t>(left, kLanes));
+      const float* wanted = Take(queue, steps, weights);
+      int64_t k = 0;
+      do {
+        Prefetch<2>(wanted, k * pace);
+        CUBOID_UNROLL for (int64_t i = 0; i < kStep; i += kLineFloats)
+            Prefetch(weights, kWeightsAhead + i);
+        Vector w[std::max(kWhole, 1)];
+        CUBOID_UNROLL for (int64_t v = 0; v < kWhole; ++v) w[v] = LoadVector(weights + v * kLanes);
+        const auto last_w =
+            hn::LoadU(LastTag(), kWhole == 2 ? third_weights : weights + kStep - kLanes);
+        CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+          const Vector value = Splat(input[m * kTileFloats + k]);
+          CUBOID_UNROLL for (int v = 0; v < kWhole; ++v) whole[m][v] =
+              hn::MulAdd(value, w[v], whole[m][v]);
+          last[m] = hn::MulAdd(Narrowed<LastTag>(value), last_w, last[m]);
+        }
+        weights += kStep;
+        if (kWhole == 2) third_weights += kLanes;
+      } while (++k != steps);
+    }
+    float* output = product.output + vector * vector_stride + tile * kTileFloats;
+    CUBOID_UNROLL for (int v = 0; v < kWhole; ++v, output += vector_stride) {
+      CUBOID_UNROLL for (int m = 0; m < kRows; ++m)
+          StoreVector(whole[m][v], output + m * kTileFloats);
+    }
+    CUBOID_UNROLL for (int m = 0; m < kRows; ++m)
+        StoreVector(Widened<LastTag>(last[m]), output + m * kTileFloats);
   }
 }
 
-template <bool kPair, class LastTag, int... kIndices>
+template <int kWhole, class LastTag, int... kIndices>
 constexpr auto TilesByRows(std::integer_sequence<int, kIndices...> /*indices*/) {
-  return std::array{MultiplyTile<kIndices + 1, kPair, LastTag>...};
+  return std::array{MultiplyTiles<kIndices + 1, kWhole, LastTag>...};
+}
+
+// Takes all the tiles through kWhole + 1 vectors of outputs, from `vector` on.
+template <int kWhole, class LastTag>
+HWY_INLINE void MultiplyPanel(const PointProduct& product, int64_t vector, PrefetchQueue& queue) {
+  constexpr int kRows = kWhole == 2 ? kTileRows * 2 / 3 : kTileRows;
+  static constexpr auto kByRows =
+      TilesByRows<kWhole, LastTag>(std::make_integer_sequence<int, kRows>());
+  // The last two register tiles share their rows evenly, since a short one runs slowly.
+  const int64_t count = product.tiles;
+  int64_t done = count % kRows == 0 ? count : std::max<int64_t>(count / kRows - 1, 0) * kRows;
+  if (done > 0) kByRows.back()(product, {0, done}, vector, queue);
+  while (done < count) {
+    const int64_t rows = count - done <= kRows ? count - done : (count - done + 1) / 2;
+    kByRows[rows - 1](product, {done, done + rows}, vector, queue);
+    done += rows;
+  }
 }
 
 void Multiply(const PointProduct& product, PrefetchQueue& queue) {
-  constexpr auto kRowCounts = std::make_integer_sequence<int, kTileRows>();
-  static constexpr auto kSingle = TilesByRows<false, Floats>(kRowCounts);
-  static constexpr auto kOneAndAHalf = TilesByRows<true, HalfFloats>(kRowCounts);
-  static constexpr auto kDouble = TilesByRows<true, Floats>(kRowCounts);
   for (int64_t v = 0; v * kLanes < product.outputs; v += 2) {
     const int64_t channels = product.outputs - v * kLanes;
-    const auto& by_rows = channels <= kLanes                ? kSingle
-                          : channels <= kLanes + kLanes / 2 ? kOneAndAHalf
-                                                            : kDouble;
-    for (int64_t first = 0; first < product.tiles;) {
-      // The last two register tiles share their rows evenly, since a short one runs slowly.
-      const int64_t left = product.tiles - first;
-      const int64_t rows = left <= kTileRows ? left : std::min<int64_t>(kTileRows, (left + 1) / 2);
-      by_rows[rows - 1](product, product.input + first * kTileFloats,
-                        product.weights + v * kLanes * product.inputs,
-                        product.output + v * product.vector_stride + first * kTileFloats, queue);
-      first += rows;
+    // Six rows of one vector are too few sums to hide the latency of each, so it joins a pair.
+    if constexpr (kRegisters == 16) {
+      if (CeilDiv(channels, kLanes) == 3) return MultiplyPanel<2, Floats>(product, v, queue);
+    }
+    if (channels <= kLanes) {
+      MultiplyPanel<0, Floats>(product, v, queue);
+    } else if (channels <= kLanes + kLanes / 2) {
+      MultiplyPanel<1, HalfFloats>(product, v, queue);
+    } else {
+      MultiplyPanel<1, Floats>(product, v, queue);
     }
   }
 }

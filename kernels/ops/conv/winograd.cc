@@ -15,6 +15,8 @@ namespace {
 
 // The most tiles that a whole team takes through the stages together.
 constexpr int64_t kTeamBlockTiles = 96;
+// Each vector of each tile lies in a page of its own, so a larger product outgrows the TLB.
+constexpr int64_t kProductTiles = 24;
 
 class WinogradConv : public Operator {
  public:
@@ -185,9 +187,20 @@ class WinogradConv : public Operator {
                                    {first, std::min(first + kernels_.tile_rows, input.tiles.end)},
                                    {channel, std::min(channel + kTaskChannels, problem_.inputs)});
                   });
-      ParallelFor(arguments.team, std::ssize(point_offsets_), [&](int64_t point, int) {
-        PrefetchQueue nothing;
-        Multiply(arguments, input, output, {point, point + 1}, nothing);
+      // Neighbouring points share cache lines, and each fetches the next one's weights.
+      const int64_t points = std::ssize(point_offsets_);
+      const int64_t runs = std::min(points, int64_t{arguments.team.threads} * 4);
+      ParallelFor(arguments.team, runs, [&](int64_t task, int) {
+        const Range run = EvenPart(points, runs, task);
+        const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
+        PrefetchQueue queue;
+        // A point's weights are read once for each product, so the first needs them all soon.
+        const int64_t lead =
+            part.size() > kProductTiles
+                ? point_weights_
+                : problem_.inputs * std::min<int64_t>(output_vectors_, 4) * kernels_.lanes;
+        queue.Add(weights + run.begin * point_weights_ + lead, weights + run.end * point_weights_);
+        Multiply(arguments, input, output, run, queue);
       });
       ParallelFor(arguments.team, part.size(), [&](int64_t task, int thread) {
         const int64_t tile = output.tiles.begin + task;
@@ -286,18 +299,28 @@ class WinogradConv : public Operator {
   void Multiply(const RunArguments& arguments, const Block& input, const Block& output,
                 Range points, PrefetchQueue& queue) const {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
+    queue.SpreadOver(points.size() * problem_.inputs * std::max<int64_t>(output_vectors_ / 2, 1) *
+                     CeilDiv(input.tiles.size(), kernels_.tile_rows));
+    const int64_t parts = CeilDiv(input.tiles.size(), kProductTiles);
     for (int64_t point = points.begin; point < points.end; ++point) {
       const int64_t offset = point_offsets_[point];
       const int64_t next = point_offsets_[std::min<size_t>(point + 1, point_offsets_.size() - 1)];
-      kernels_.multiply({.input = input.points + offset,
-                         .output = output.points + offset,
-                         .vector_stride = input.vector_stride,
-                         .tiles = input.tiles.size(),
-                         .inputs = problem_.inputs,
-                         .outputs = problem_.outputs,
-                         .weights = weights + point * point_weights_,
-                         .next_point = std::max<int64_t>(next - offset, kCacheLine / 4)},
-                        queue);
+      const int64_t to_next_point = std::max<int64_t>(next - offset, kCacheLine / 4);
+      for (int64_t index = 0; index < parts; ++index) {
+        const Range part = {index * kProductTiles,
+                            std::min((index + 1) * kProductTiles, input.tiles.size())};
+        const int64_t first = part.begin * tile_floats_;
+        kernels_.multiply(
+            {.input = input.points + offset + first,
+             .output = output.points + offset + first,
+             .vector_stride = input.vector_stride,
+             .tiles = part.size(),
+             .inputs = problem_.inputs,
+             .outputs = problem_.outputs,
+             .weights = weights + point * point_weights_,
+             .next_input = index + 1 < parts ? part.size() * tile_floats_ : to_next_point - first},
+            queue);
+      }
     }
   }
 

@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 
 from . import BIN, ROOT, report
 from .kernel_problems import TOLERANCE, Workload, write_problem
+from .random_layers import random_layers
 from .report import TITLES, number
 from .runtimes import PEER_ENVIRONMENT
 from .worker import Worker
@@ -132,7 +133,12 @@ def main() -> None:
     parser.add_argument("--engines", type=report.names, default=ENGINES, help=",".join(ENGINES))
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--isa", choices=["avx2"], help="holds Cuboid and oneDNN to it")
+    parser.add_argument("--random", type=int, metavar="N", help="N seeded layers as the workloads")
     args = parser.parse_args()
+    if args.random:
+        args.out.mkdir(parents=True, exist_ok=True)
+        args.workloads = args.out / "random-workloads.json"
+        args.workloads.write_text(json.dumps(random_layers(args.random)))
     workloads = json.loads(args.workloads.read_text())
     if args.only:
         workloads = [w for w in workloads if {w["name"], w["group"]} & set(args.only)]

@@ -27,15 +27,14 @@ struct Panel {
   int64_t tap_floats;
   Range channels;
   const float* weights;
-  // Whether the epilogue is at most a scale, a shift and a ReLU, which the tile applies itself.
+  // Whether the epilogue is at most a scale, a shift and a plain or leaky ReLU, which the tile
+  // applies itself.
   bool is_simple;
   HWY_ALIGN float scale[kPanelVectors * kLanes];
   HWY_ALIGN float shift[kPanelVectors * kLanes];
 };
 
 // With kFold inputs side by side in the lanes, a vector holds kLanes / kFold outputs.
-constexpr int kMaxFold = kLanes == 1 ? 1 : kLanes == 8 ? 2 : 4;
-
 template <int kFold>
 HWY_INLINE Vector LoadInputs(const float* from) {
   if constexpr (kFold == 1) {
@@ -96,6 +95,13 @@ HWY_INLINE void FinishSimply(const Panel& panel, const Tile& tile, const OutputP
   if (plane.activation.kind == Activation::Kind::kRelu) {
     CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
       CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = AtLeast(sum[m][v], 0);
+    }
+  }
+  if (plane.activation.kind == Activation::Kind::kLeakyRelu) {
+    const Vector slope = Splat(plane.activation.alpha);
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] =
+          Activate<Activation::Kind::kLeakyRelu>(sum[m][v], slope, 0, 0);
     }
   }
   if (plane.streaming) return StoreTile<kVoxels, kVectors, true>(panel, tile, plane, sum);
@@ -199,7 +205,7 @@ Panel MakePanel(const WindowRegion& region, int64_t input_channels, int64_t tap_
   panel.channels = channels;
   panel.weights = weights;
   panel.is_simple = !plane.residual.data && !plane.late_residual.data &&
-                    plane.activation.kind <= Activation::Kind::kRelu;
+                    plane.activation.kind <= Activation::Kind::kLeakyRelu;
   for (int64_t c = 0; c < channels.size(); c += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, channels.size() - c);
     const int64_t at = channels.begin + c;
@@ -403,8 +409,12 @@ template <>
 const DirectKernels& DirectKernels::Compiled<kCompiledIsa>() {
   using namespace HWY_NAMESPACE;
   static constexpr DirectKernels kKernels = {
-      kLanes,         kPanelVectors, kMaxFold, HWY_NAMESPACE::Convolve, ConvolvePanel<1, kMaxFold>,
-      TransformDepth, ConvolvePair};
+      kLanes,
+      kPanelVectors,
+      HWY_NAMESPACE::Convolve,
+      ConvolvePanel < 1,
+      kLanes < 4 ? 1 : 2 >
+      , ConvolvePanel < 1, kLanes < 4 ? 1 : 4 >, TransformDepth, ConvolvePair};
   return kKernels;
 }
 

@@ -9,14 +9,19 @@ HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
 namespace {
 
-// Regrouping C channels takes C * C permutes, which beats scalar moves up to about here.
-constexpr int kMaxPermutedChannels = std::max(kLanes / 2, 1);
+// Regrouping C channels takes C * C blends, which beats scalar moves up to about here.
+constexpr int kMaxPermutedChannels = std::clamp(kLanes - 1, 1, 8);
 
 // For each lane of each target vector: which source vector it comes from, and which lane there.
 template <int kChannels>
 struct LaneMap {
   int32_t vectors[kChannels][kLanes] = {};
   int32_t lanes[kChannels][kLanes] = {};
+  // With an odd number of channels, each channel's elements lie in different lanes of the
+  // interleaved vectors, so one permute serves it. For each of those lanes: the interleaved vector
+  // that holds the channel there, and the voxel that it belongs to.
+  int32_t holders[kChannels][kLanes] = {};
+  int32_t voxels[kChannels][kLanes] = {};
 
   explicit constexpr LaneMap(bool split) {
     for (int i = 0; i < kChannels * kLanes; ++i) {
@@ -24,29 +29,52 @@ struct LaneMap {
           split ? i % kLanes * kChannels + i / kLanes : i % kChannels * kLanes + i / kChannels;
       vectors[i / kLanes][i % kLanes] = source / kLanes;
       lanes[i / kLanes][i % kLanes] = source % kLanes;
+      holders[i % kChannels][i % kLanes] = i / kLanes;
+      voxels[i % kChannels][i % kLanes] = i / kChannels;
     }
   }
 };
+
+HWY_INLINE Vector Permuted(Vector value, const int32_t* lanes) {
+  return hn::TableLookupLanes(value, hn::SetTableIndices(kFloats, lanes));
+}
+
+// Takes each lane from the vector that `owners` names.
+template <int kCount>
+HWY_INLINE Vector Blended(const Vector (&vectors)[kCount], const int32_t* owners) {
+  const hn::RebindToSigned<Floats> ints;
+  Vector result = vectors[0];
+  CUBOID_UNROLL for (int i = 1; i < kCount; ++i) {
+    const auto owns = hn::RebindMask(kFloats, hn::Eq(hn::LoadU(ints, owners), hn::Set(ints, i)));
+    result = hn::IfThenElse(owns, vectors[i], result);
+  }
+  return result;
+}
 
 // Moves `blocks` vectors of voxels between interleaved channels and rows of one channel.
 template <int kChannels, bool kSplit>
 void Regroup(const float* from, float* to, int64_t blocks, int64_t channel_stride) {
   static constexpr LaneMap<kChannels> kMap(kSplit);
-  const hn::RebindToSigned<Floats> ints;
+  constexpr bool kOdd = kChannels % 2 == 1;
   const int64_t from_step = kSplit ? kLanes : channel_stride;
   const int64_t to_step = kSplit ? channel_stride : kLanes;
   for (int64_t block = 0; block < blocks; ++block) {
     Vector sources[kChannels];
-    CUBOID_UNROLL for (int i = 0; i < kChannels; ++i) sources[i] = LoadVector(from + i * from_step);
+    CUBOID_UNROLL for (int i = 0; i < kChannels; ++i) {
+      sources[i] = LoadVector(from + i * from_step);
+      if (kChannels > 1 && kOdd && !kSplit) sources[i] = Permuted(sources[i], kMap.voxels[i]);
+    }
     CUBOID_UNROLL for (int j = 0; j < kChannels; ++j) {
-      Vector target = sources[0];
-      if constexpr (kChannels > 1) {
-        const auto lanes = hn::SetTableIndices(kFloats, kMap.lanes[j]);
-        const auto owners = hn::LoadU(ints, kMap.vectors[j]);
-        CUBOID_UNROLL for (int i = 0; i < kChannels; ++i) {
-          target = hn::IfThenElse(hn::RebindMask(kFloats, hn::Eq(owners, hn::Set(ints, i))),
-                                  hn::TableLookupLanes(sources[i], lanes), target);
-        }
+      Vector target;
+      if constexpr (kChannels == 1 || (kOdd && !kSplit)) {
+        target = Blended(sources, kMap.vectors[j]);
+      } else if constexpr (kOdd) {
+        target = Permuted(Blended(sources, kMap.holders[j]), kMap.lanes[j]);
+      } else {
+        Vector permuted[kChannels];
+        CUBOID_UNROLL for (int i = 0; i < kChannels; ++i) permuted[i] =
+            Permuted(sources[i], kMap.lanes[j]);
+        target = Blended(permuted, kMap.vectors[j]);
       }
       StoreVector(target, to + j * to_step);
     }

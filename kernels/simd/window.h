@@ -56,13 +56,13 @@ struct DirectKernels {
   int lanes;
   // The most vectors of output channels that `convolve` takes at once.
   int panel_vectors;
-  int fold;
 
   // The weights are [tap][input channel][channels, padded with zeros to whole vectors].
   Convolve convolve;
-  // For at most lanes / fold output channels, which fill a vector by taking `fold` input channels
-  // at once. The weights are [tap][input channel / fold][lanes / fold channels][fold].
-  Convolve convolve_folded;
+  // For at most lanes / F output channels, which fill a vector by taking F = 2 or 4 input channels
+  // at once. The weights are [tap][input channel / F][lanes / F channels][F]. Not for one lane.
+  Convolve convolve_folded_2;
+  Convolve convolve_folded_4;
 
   // Turns some voxels of four planes, null for padding, into four dense ones `point_step`
   // apart.

@@ -37,7 +37,9 @@ class DirectConv : public WindowOperator {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     OutputPlane plane = OutputPlaneOf(arguments, output().shape, block.plane);
     plane.streaming = plane.streaming && whole_lines_;
-    const auto convolve = panels_.folded() ? kernels_.convolve_folded : kernels_.convolve;
+    const auto convolve = panels_.fold() == 4   ? kernels_.convolve_folded_4
+                          : panels_.fold() == 2 ? kernels_.convolve_folded_2
+                                                : kernels_.convolve;
     const Range panels = panels_.PanelsOf(block.part);
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       convolve(region, input + panels_.GroupOf(panel) * inputs_, inputs_,

@@ -35,7 +35,7 @@ double RowCost(const NarrowKernels& kernels, const ConvProblem& problem, const B
   // Most loads straddle cache lines, which is the limit when there are few outputs.
   const double products = problem.TapsPerOutput() * inputs * std::max(outputs, 2.5);
   const auto regroup = [&](double channels) {
-    return channels * (channels <= lanes / 2 ? channels + 3 : 1.5 * lanes);
+    return channels * (channels <= std::min(lanes - 1, 8.0) ? channels + 3 : 1.5 * lanes);
   };
   const double split = static_cast<double>(problem.geometry.axes[0].taps) * regroup(inputs);
   constexpr double kRowOverhead = 300;

@@ -9,15 +9,16 @@ namespace cuboid {
 
 Panels::Panels(const Machine& machine, const ConvProblem& problem, Use use) : problem_(problem) {
   const DirectKernels& kernels = KernelsFor<DirectKernels>(machine.isa);
-  if (use == Use::kOnePlane && problem.outputs * 2 <= kernels.lanes &&
-      problem.inputs % kernels.fold == 0) {
-    fold_ = kernels.fold;
+  for (const int fold : {2, 4}) {
+    if (use == Use::kOnePlane && kernels.lanes >= 4 && problem.outputs * fold <= kernels.lanes &&
+        problem.inputs % fold == 0)
+      fold_ = fold;
   }
   vector_channels_ = kernels.lanes / fold_;
   vector_floats_ = CheckedMul(problem.geometry.taps() * problem.inputs, vector_channels_);
   group_vectors_ = CeilDiv(problem.outputs, vector_channels_);
   const int widest = use == Use::kPlanePair ? 2 : kernels.panel_vectors;
-  per_group_ = CeilDiv(group_vectors_, folded() ? 1 : widest);
+  per_group_ = CeilDiv(group_vectors_, widest);
   count_ = per_group_ * problem.groups;
   const int64_t panel_bytes = vector_floats_ * VectorsInGroup(0).size() * 4;
   per_part_ = std::clamp<int64_t>(machine.l2_bytes / 2 / panel_bytes, 1, count_);

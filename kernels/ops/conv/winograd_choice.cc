@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/base/memory.h"
 #include "kernels/ops/conv/winograd_filter.h"
 #include "kernels/ops/conv/winograd_tiles.h"
 
@@ -44,7 +45,8 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
   constexpr double kMemoryBytesPerCycle = 4;
   constexpr double kTilesPerFilterPass = 96;
 
-  const int64_t lanes = KernelsFor<WinogradKernels>(machine.isa).lanes;
+  const WinogradKernels& kernels = KernelsFor<WinogradKernels>(machine.isa);
+  const int64_t lanes = kernels.lanes;
   const auto points = static_cast<double>(PointCount(shape));
   const auto input_vectors = static_cast<double>(CeilDiv(problem.inputs, lanes));
   const auto output_vectors = static_cast<double>(CeilDiv(problem.outputs, lanes));
@@ -58,9 +60,15 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
   const double filter_bytes = weight_vectors * static_cast<double>(lanes * 4);
   const double loading =
       filter_bytes / kMemoryBytesPerCycle * std::ceil(tiles / kTilesPerFilterPass);
-  const double products = std::max(tiles, 4.0) * weight_vectors;
-  const double transforms = points * input_vectors * kInputCostPerPoint +
-                            (points * kOutputCostPerPoint + voxels * kStoreCost) * output_vectors;
+  // A register tile needs about eight sums to hide the latency of each.
+  const double stalls = std::max(8 / (output_vectors * kernels.tile_rows), 1.0);
+  const double products = std::max(tiles, 4.0) * weight_vectors * stalls;
+  // Small voxels a dilation apart share their cache lines with other lattices.
+  const double scatter =
+      problem.geometry.axes[2].dilation > 1 && problem.inputs * 8 <= kCacheLine ? 1.5 : 1;
+  const double transforms =
+      points * input_vectors * kInputCostPerPoint * scatter +
+      (points * kOutputCostPerPoint + voxels * kStoreCost * scatter) * output_vectors;
   // Loading overlaps with the products, though not wholly.
   return std::hypot(products, loading) + tiles * (transforms + kTileOverhead);
 }

@@ -7,6 +7,7 @@
 #include "kernels/graph/fusion.h"
 #include "kernels/graph/lean.h"
 #include "kernels/graph/program.h"
+#include "kernels/graph/step_order.h"
 
 namespace cuboid {
 namespace {
@@ -15,6 +16,22 @@ namespace {
 // keep a team busy.
 constexpr int64_t kSlabBytesPerThread = int64_t{1} << 20;
 
+// Whether a task needs all of a computed value, or all of `store`, before it can start.
+bool HasGlobalStep(const Program& program, const Store& store) {
+  const StepOrder order(program);
+  for (int task = 0; task < std::ssize(program.tasks); ++task) {
+    const OperatorPtr& op = program.tasks[task].op;
+    for (const auto& [operand, input, needed] : order.reads(task)) {
+      const bool is_computed =
+          !operand->producers.empty() && program.tasks[operand->producers[0]].op;
+      const bool is_whole = operand->needs_whole_store ||
+                            (input && !needed.empty() && !op->InputPlanes(*input, {0, 1}));
+      if (is_whole && (is_computed || &program.stores[operand->store] == &store)) return true;
+    }
+  }
+  return false;
+}
+
 std::string WhyNotStreamed(const Program& program) {
   const Store* largest = nullptr;
   for (const Store& store : program.stores) {
@@ -22,15 +39,25 @@ std::string WhyNotStreamed(const Program& program) {
       largest = &store;
     }
   }
-  if (!largest || largest->capacity < largest->planes() || largest->planes() <= 1) return "";
-  return StrCat("it must hold the whole of a tensor of shape ", largest->spec.shape,
-                ", because a step such as a normalisation or a reshape reads all of its planes");
+  if (!largest || largest->planes() <= 1) return "";
+  if (largest->capacity == largest->planes() && HasGlobalStep(program, *largest)) {
+    return StrCat("it must hold the whole of a tensor of shape ", largest->spec.shape,
+                  ", because a step such as a normalisation or a reshape reads all of its planes");
+  }
+  if (program.transfer == Transfer::kWhole) return "";
+  if (program.has_too_many_planes) {
+    return StrCat("its ", largest->planes(),
+                  " planes are too many for thin slabs, so send it in parts");
+  }
+  return StrCat("even thin slabs hold ", largest->capacity, " planes of a tensor of shape ",
+                largest->spec.shape,
+                ". Memory follows the cross-section, so put the longest axis first");
 }
 
 class ProgramPlan : public Plan {
  public:
   // `program` has its tasks and no steps yet.
-  ProgramPlan(Program program, const Machine& machine, int threads, int64_t slab_bytes)
+  ProgramPlan(Program program, const Graph& graph, int threads, int64_t slab_bytes)
       : program_(std::move(program)) {
     for (const PortLayout& layout : program_.inputs) info_.inputs.push_back(layout.port());
     for (const PortLayout& layout : program_.outputs) info_.outputs.push_back(layout.port());
@@ -42,7 +69,7 @@ class ProgramPlan : public Plan {
       program_.streamed_input = info_.upload_order.back();
       info_.order_required = true;
     }
-    ScheduleSteps(program_, machine, slab_bytes);
+    ScheduleSteps(program_, graph.machine(), graph.team(), slab_bytes);
     PlaceStores(program_);
     CountMemory(threads);
     info_.why_not_streamed = WhyNotStreamed(program_);
@@ -70,8 +97,7 @@ class ProgramPlan : public Plan {
         BufferPool::Footprint(CheckedAdd(program_.arena_bytes, program_.scratch_bytes)) + weights;
     // A task stands for its operator, operands and store, which come to about this much.
     constexpr int64_t kTaskBytes = 2048;
-    info_.resident_bytes = std::ssize(program_.steps) * int64_t{sizeof(Step)} +
-                           std::ssize(program_.tasks) * kTaskBytes + program_.folded_bytes;
+    info_.resident_bytes = std::ssize(program_.tasks) * kTaskBytes + program_.folded_bytes;
   }
 
   Program program_;
@@ -88,7 +114,7 @@ PlanPtr Compile(const Graph& graph, const PlanOptions& options) {
   UseLighterWeights(program);
 
   const auto finish = [&](const Program& tasks, int64_t slab_bytes) {
-    return std::make_shared<const ProgramPlan>(tasks, graph.machine(), options.threads, slab_bytes);
+    return std::make_shared<const ProgramPlan>(tasks, graph, options.threads, slab_bytes);
   };
   const auto fits = [&](const PlanPtr& plan) {
     return plan->info().memory_bytes <= options.memory_budget;
@@ -102,12 +128,24 @@ PlanPtr Compile(const Graph& graph, const PlanOptions& options) {
     if (PlanPtr plan = finish(program, slab_bytes); fits(plan)) return plan;
   }
   constexpr int64_t kLeastSlabBytes = int64_t{64} << 10;
-  PlanPtr leanest = finish(Leanest(program), kLeastSlabBytes);
-  if (!fits(leanest)) return leanest;
-  do {
-    if (PlanPtr plan = finish(program, kLeastSlabBytes); fits(plan)) return plan;
-  } while (MakeLeaner(program));
-  return leanest;
+  const std::vector<Replacement> savings = ListSavings(program);
+  const auto with_savings = [&](size_t count) {
+    Program leaner = program;
+    for (size_t i = 0; i < count; ++i) leaner.tasks[savings[i].task].op = savings[i].op;
+    return finish(leaner, kLeastSlabBytes);
+  };
+  // Bisects for the fewest savings that fit.
+  PlanPtr best = with_savings(savings.size());
+  for (size_t low = 0, high = savings.size(); low < high && fits(best);) {
+    const size_t middle = (low + high) / 2;
+    if (PlanPtr plan = with_savings(middle); fits(plan)) {
+      best = std::move(plan);
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return best;
 }
 
 }  // namespace cuboid

@@ -4,6 +4,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/graph/program.h"
+#include "kernels/graph/step_order.h"
 
 namespace cuboid {
 namespace {
@@ -14,7 +15,8 @@ class ProgramExecution : public Execution {
       : program_(program),
         bindings_(std::move(bindings)),
         memory_(bindings_.buffers->Borrow(program.arena_bytes + program.scratch_bytes)),
-        packed_(program.tasks.size()) {
+        packed_(program.tasks.size()),
+        order_(program) {
     if (program.transfer == Transfer::kWhole) return;
     for (const Task& task : program.tasks) {
       if (task.kind != Task::Kind::kReceive) continue;
@@ -24,8 +26,8 @@ class ProgramExecution : public Execution {
 
   State Step(const Team& team) override {
     team.CheckCancelled();
-    if (next_ == program_.steps.size()) return State::kDone;
-    const auto [index, planes] = program_.steps[next_];
+    if (order_.done()) return State::kDone;
+    const auto [index, planes] = order_.current();
     const Task& task = program_.tasks[index];
     if (task.kind == Task::Kind::kReceive) {
       if (!Receive(team, task, planes)) return State::kNeedsInput;
@@ -34,7 +36,8 @@ class ProgramExecution : public Execution {
     } else {
       Compute(team, task, planes, packed_[index]);
     }
-    return ++next_ == program_.steps.size() ? State::kDone : State::kRunning;
+    order_.Advance();
+    return order_.done() ? State::kDone : State::kRunning;
   }
 
   void Feed(const Team& team, int input, const Box& box, const std::byte* data) override {
@@ -119,7 +122,7 @@ class ProgramExecution : public Execution {
   std::vector<WeightCache::Packed> packed_;  // For each task.
   std::vector<InputReceiver> receivers_;     // For each input port.
   std::vector<Planes> inputs_;
-  size_t next_ = 0;
+  StepOrder order_;
   Range unsent_;
 };
 

@@ -24,7 +24,7 @@ bool CanFollow(const Epilogue& first, const Epilogue& second) {
 
 class PointwiseFusion {
  public:
-  explicit PointwiseFusion(const Graph& graph) : result_(graph.machine(), graph.team_) {
+  explicit PointwiseFusion(const Graph& graph) : result_(graph.machine(), graph.team()) {
     const std::vector<int> uses = CountUses(graph);
     std::vector<ValueId> renamed(uses.size());
     for (size_t id = 0; id < uses.size(); ++id) {
@@ -54,8 +54,13 @@ class PointwiseFusion {
     const auto is_one_row = [&](std::optional<ValueId> operand) {
       return !operand || result_.spec(*operand).shape[0] == 1;
     };
-    const bool composes = node.epilogue.scale || node.epilogue.shift;
-    return CanFollow(node.epilogue, next) &&
+    const Epilogue& first = node.epilogue;
+    const bool composes = first.scale || first.shift;
+    // (x - m) * s is exactly zero where x is m, and x * s - m * s is not. After a convolution or a
+    // normalisation, x is rounded as much as that already.
+    const bool is_rounded = node.op->packing() || (first.scale && !result_.constant(*first.scale));
+    if (first.shift && (next.scale || next.shift) && !is_rounded) return false;
+    return CanFollow(first, next) &&
            (!composes || (is_one_row(next.scale) && is_one_row(next.shift)));
   }
 

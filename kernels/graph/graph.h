@@ -70,6 +70,7 @@ class Graph {
   ValueId AddConcat(std::vector<ValueId> inputs);
 
   const Machine& machine() const { return machine_; }
+  const Team& team() const { return team_; }
   TensorSpec spec(ValueId value) const { return nodes_[value].spec; }
   // Null unless the value is a constant.
   ConstantPtr constant(ValueId value) const { return nodes_[value].constant; }

@@ -79,30 +79,21 @@ void UseLighterWeights(Program& program) {
   }
 }
 
-bool MakeLeaner(Program& program) {
-  Task* heaviest = nullptr;
-  OperatorPtr replacement;
-  int64_t most = -1;
-  for (Task& task : program.tasks) {
-    if (!task.op) continue;
-    const int64_t bytes = LeastSlabBytes(*task.op) + PackedBytes(*task.op);
-    if (bytes <= most) continue;
-    if (OperatorPtr leaner = task.op->Leaner(Saving::kPlanes)) {
-      heaviest = &task;
-      replacement = std::move(leaner);
-      most = bytes;
+std::vector<Replacement> ListSavings(const Program& program) {
+  // By the bytes that each would replace.
+  std::multimap<int64_t, Replacement, std::greater<>> offers;
+  const auto offer = [&](int task, const OperatorPtr& op) {
+    if (OperatorPtr leaner = op ? op->Leaner(Saving::kPlanes) : nullptr) {
+      offers.insert({LeastSlabBytes(*op) + PackedBytes(*op), {task, std::move(leaner)}});
     }
+  };
+  for (int task = 0; task < std::ssize(program.tasks); ++task) offer(task, program.tasks[task].op);
+  std::vector<Replacement> savings;
+  while (!offers.empty()) {
+    savings.push_back(std::move(offers.extract(offers.begin()).mapped()));
+    offer(savings.back().task, savings.back().op);
   }
-  if (heaviest) heaviest->op = std::move(replacement);
-  return heaviest != nullptr;
-}
-
-Program Leanest(Program program) {
-  for (Task& task : program.tasks) {
-    while (OperatorPtr leaner = task.op ? task.op->Leaner(Saving::kPlanes) : nullptr)
-      task.op = std::move(leaner);
-  }
-  return program;
+  return savings;
 }
 
 }  // namespace cuboid

@@ -1,6 +1,8 @@
 // Trades speed for memory by changing the algorithms of a program's tasks, before it is scheduled.
 #pragma once
 
+#include <vector>
+
 #include "kernels/graph/program.h"
 
 namespace cuboid {
@@ -9,8 +11,12 @@ namespace cuboid {
 void UseShallowerSlabs(Program& program);
 void UseLighterWeights(Program& program);
 
-// Gives the operator that holds the most memory a leaner algorithm. False if none has one.
-bool MakeLeaner(Program& program);
-Program Leanest(Program program);
+struct Replacement {
+  int task;
+  OperatorPtr op;
+};
+
+// Every step towards the leanest algorithms, each for the operator that then holds the most memory.
+std::vector<Replacement> ListSavings(const Program& program);
 
 }  // namespace cuboid

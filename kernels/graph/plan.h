@@ -55,7 +55,7 @@ struct PlanInfo {
   int64_t memory_bytes = 0;
   // What the plan itself keeps alive, for a cache of plans to count.
   int64_t resident_bytes = 0;
-  // Why memory grows with the volume's depth, for the message that refuses it; empty otherwise.
+  // What keeps it from running in less memory, for the message that refuses it. It may be empty.
   std::string why_not_streamed;
 };
 

@@ -1,5 +1,5 @@
-// A compiled graph: where each value is stored, the tasks that fill the stores, and the order in
-// which their slabs run. BuildTasks, ScheduleSteps and PlaceStores each fill in a part, in turn.
+// A compiled graph: where each value is stored, the tasks that fill the stores, and the depth of
+// their slabs. BuildTasks, ScheduleSteps and PlaceStores each fill in a part, in turn.
 #pragma once
 
 #include <cstdint>
@@ -60,12 +60,8 @@ struct Task {
   OperatorPtr op;
   std::vector<Operand> inputs;
   EpilogueOf<Operand> epilogue;
-  Operand output;  // Not for kSend.
-};
-
-struct Step {
-  int task = 0;
-  Range planes;
+  Operand output;           // Not for kSend.
+  int64_t slab_planes = 1;  // From ScheduleSteps. Its operator may round it.
 };
 
 struct Program {
@@ -76,7 +72,8 @@ struct Program {
   int streamed_input = -1;
   std::vector<Store> stores;
   std::vector<Task> tasks;
-  std::vector<Step> steps;
+  // From ScheduleSteps: whether slabs had to be deeper than wanted, to bound their number.
+  bool has_too_many_planes = false;
   int64_t folded_bytes = 0;  // Of constants that were evaluated for this program alone.
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;  // Follows the arena.
@@ -87,7 +84,7 @@ Program BuildTasks(const Graph& graph, Transfer transfer);
 // Each task runs only when a later one needs its planes, about `slab_bytes` at a time. So a chain
 // of operators that are local along depth keeps a few planes of each value, and one that needs a
 // whole tensor makes that tensor whole.
-void ScheduleSteps(Program& program, const Machine& machine, int64_t slab_bytes);
+void ScheduleSteps(Program& program, const Machine& machine, const Team& team, int64_t slab_bytes);
 
 // Stores share the arena's bytes where they do not need them at the same time.
 void PlaceStores(Program& program);

@@ -1,6 +1,7 @@
 // Fusion, streaming and memory planning, against the same network run by plain loops.
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -240,8 +241,22 @@ TEST(Graph, NormalisedLayersWriteOverThePlanesThatTheyHaveRead) {
             kFp32Tolerance);
 }
 
-PlanPtr PlanChain(int64_t depth, bool normalise, const PlanOptions& options) {
-  Graph graph(Machine::Host());
+TEST(Graph, ScalesADifferenceWithoutLosingItsDigits) {
+  const std::vector<double> points = {30000, 30000.25, 29999};
+  const Tensor input = FromDoubles({kFp32, {1, 1, 1, 3, 1}}, points);
+  const Tensor shift = FromDoubles({kFp32, {1, 1}}, std::vector{-30000.0});
+  const Tensor scale = FromDoubles({kFp32, {1, 1}}, std::vector{3.3});
+  for (const Isa isa : SupportedIsas()) {
+    const Tensor output = RunGraph(isa, {}, {&input, &shift, &scale}, [](Graph& graph, auto in) {
+      return graph.AddPointwise(graph.AddPointwise(in[0], {.shift = in[1]}), {.scale = in[2]});
+    });
+    EXPECT_EQ(ToDoubles(output), (std::vector<double>{0, 3.3F / 4, -3.3F})) << Name(isa);
+  }
+}
+
+PlanPtr PlanChain(int64_t depth, bool normalise, const PlanOptions& options,
+                  const Team& team = {}) {
+  Graph graph(Machine::Host(), team);
   ValueId x = graph.AddInput("x", {kFp32, {1, depth, 96, 96, 16}});
   const ValueId filter = graph.AddInput("filter", {kFp32, {3, 3, 3, 16, 16}});
   for (const int64_t d : {1, 8, 2}) {
@@ -254,8 +269,9 @@ PlanPtr PlanChain(int64_t depth, bool normalise, const PlanOptions& options) {
 
 TEST(Graph, MemoryFollowsTheCrossSectionUnlessAStepNeedsEverything) {
   const PlanInfo shallow = PlanChain(1000, false, {Transfer::kInOrder})->info();
-  EXPECT_EQ(PlanChain(10000, false, {Transfer::kInOrder})->info().memory_bytes,
-            shallow.memory_bytes);
+  const PlanInfo deep = PlanChain(100000, false, {Transfer::kInOrder})->info();
+  EXPECT_EQ(deep.memory_bytes, shallow.memory_bytes);
+  EXPECT_EQ(deep.resident_bytes, shallow.resident_bytes);
   EXPECT_EQ(shallow.upload_order, (std::vector{1, 0}));
 
   const int64_t budget = shallow.memory_bytes * 3 / 4;
@@ -266,6 +282,19 @@ TEST(Graph, MemoryFollowsTheCrossSectionUnlessAStepNeedsEverything) {
   const PlanInfo global = PlanChain(1000, true, {Transfer::kInOrder, 1, budget})->info();
   EXPECT_GT(global.memory_bytes, budget);
   EXPECT_NE(global.why_not_streamed.find("[1,1000,96,96,16]"), std::string::npos);
+}
+
+TEST(Graph, SaysWhyALocalChainDoesNotFit) {
+  const auto reason = [](int64_t depth) {
+    return PlanChain(depth, false, {Transfer::kInOrder, 1, 1})->info().why_not_streamed;
+  };
+  EXPECT_NE(reason(12).find("cross-section"), std::string::npos);
+  EXPECT_NE(reason(1000).find("cross-section"), std::string::npos);
+}
+
+TEST(Graph, PlanningCanBeCancelled) {
+  const std::atomic<bool> cancelled = true;
+  EXPECT_THROW(PlanChain(1000, false, {Transfer::kInOrder}, {1, &cancelled}), Error);
 }
 
 TEST(Graph, RefusesAChunkThatTheRingHasNoRoomFor) {

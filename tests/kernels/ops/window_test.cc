@@ -97,6 +97,36 @@ TEST(Conv, MatchesTheReference) {
   }
 }
 
+TEST(Conv, DepthwiseRowsMatchTheReference) {
+  Random random(10);
+  for (int i = 0; i < 36; ++i) {
+    const int64_t taps = 3 + 2 * (i % 3);
+    const int64_t channels = Between(random, 2, i % 2 == 0 ? 20 : 100);
+    const int64_t step = i % 4 == 3 ? 2 : 1;
+    const ConvOptions options = {
+        {.strides = {1, 1, step},
+         .dilations = {1, 1, step},
+         .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}},
+        channels};
+    ExpectRightOnEveryIsa(
+        MakeCase(random, DataType::kFp32, {1, 2, 3, Between(random, 13, 45), channels},
+                 {2, 2, taps, 1, channels}, options),
+        kFp32Tolerance);
+  }
+}
+
+TEST(Conv, FewOutputsFoldTheirInputs) {
+  Random random(11);
+  for (const int64_t inputs : {2, 4, 6, 12}) {
+    for (int64_t outputs = 1; outputs <= 9; ++outputs) {
+      const ConvOptions options = {{.strides = {1, 1, 2}, .padding = {{}, {1, 1, 1}, {1, 1, 1}}}};
+      ExpectRightOnEveryIsa(MakeCase(random, DataType::kFp32, {1, 2, 3, 21, inputs},
+                                     {2, 2, 2, inputs, outputs}, options),
+                            kFp32Tolerance);
+    }
+  }
+}
+
 TEST(Conv, TakesTheOtherFloatTypes) {
   Random random(2);
   for (int i = 0; i < 10; ++i) {
@@ -170,14 +200,17 @@ TEST(Conv, WinogradAsATeamMatchesTheReference) {
 
 TEST(Conv, DepthWinogradMatchesTheReference) {
   Random random(9);
-  for (int i = 0; i < 16; ++i) {
-    const int64_t stride = Between(random, 1, 2);
+  for (int i = 0; i < 28; ++i) {
+    // First layers, with one channel and three taps in a row, have a kernel of their own.
+    const bool is_first = i >= 16;
+    const int64_t stride = is_first ? 1 : Between(random, 1, 2);
     const ConvOptions options = {
         {.strides = {1, stride, stride},
          .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}}};
     const Shape input = {2, Between(random, 3, 9), i == 1 ? 80 : 6, Between(random, 5, 20),
-                         Between(random, 1, 4)};
-    const Shape filter = {3, Between(random, 1, 5), Between(random, 1, 5), input[4], 1 + 5 * i};
+                         is_first ? 1 : Between(random, 1, 4)};
+    const Shape filter = {3, Between(random, 1, 5), is_first ? 3 : Between(random, 1, 5), input[4],
+                          1 + 5 * (i % 16)};
     ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);
     if (i % 2 == 0)
       problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;

@@ -17,9 +17,9 @@ OPERATORS = """
 Abs Add ArgMax AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant
 ConstantOfShape Conv ConvTranspose Div Elu Equal Erf Exp Expand Flatten Floor Gather Gelu Gemm
 GlobalAveragePool GlobalMaxPool GroupNormalization HardSigmoid HardSwish Identity
-InstanceNormalization LeakyRelu Log MatMul Max MaxPool Min Mod Mul Neg Pad Pow PRelu ReduceMax
-ReduceMean ReduceMin ReduceSum Relu Reshape Resize Shape Sigmoid Slice Softmax Softplus Split Sqrt
-Squeeze Sub Tanh Tile Transpose Unsqueeze Where
+InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax MatMul Max MaxPool Min Mish Mod
+Mul Neg Pad Pow PRelu ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize Selu Shape
+Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where
 """
 WIRE_TYPES = """
 BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FLOAT16 FLOAT DOUBLE BFLOAT16

@@ -181,15 +181,13 @@ PATTERNS = [
 @pytest.fixture(scope="module")
 def serve(start_module_server, tmp_path_factory):
     """serve(model) loads it, and gives a function that takes cuboid.Client.run's arguments."""
-    from tritonclient.grpc import InferenceServerClient
-
     folder = tmp_path_factory.mktemp("models")
     address = start_module_server("--model-dir", folder).address
-    with cuboid.Client(address, attempts=1) as client, InferenceServerClient(address) as triton:
+    with cuboid.Client(address, attempts=1) as client:
 
         def load(model):
             onnx.save(model, folder / "net.onnx")
-            triton.load_model("net")
+            client.load_model("net")
             return lambda inputs, **options: client.run("net", inputs, **options)
 
         yield load
@@ -240,6 +238,79 @@ def test_argmax(serve, shape, dtype):
     np.testing.assert_array_equal(run(n.feeds, argmax=True), expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("ending", "dtype", "reason"),
+    [
+        (lambda n, x: n.Sigmoid(n.conv(x, 3, 1)), np.float32, "no second channel"),
+        (lambda n, x: n.ArgMax(x, axis=1), np.int64, "labels already"),
+        (lambda n, x: n.ArgMax(x, axis=1, keepdims=0), np.int64, "labels already"),
+        (lambda n, x: n.ReduceMax(x, [1], keepdims=0), np.float32, "no channel axis"),
+    ],
+)
+def test_argmax_needs_class_scores(serve, ending, dtype, reason):
+    n = Net()
+    x = n.volume(1, 3, 4, 5, 6)
+    model = n.model(other := ending(n, x), scores := n.Neg(x))
+    model.graph.output[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(
+        np.dtype(dtype)
+    )
+    run = serve(model)
+    for options in ({"outputs": [other]}, {"outputs": [other], "window": 4}, {"window": 4}):
+        with pytest.raises(cuboid.InvalidArgument, match=f"'{other}'.*{reason}"):
+            run(n.feeds, argmax=True, **options)
+    labels = n.feeds[x].argmin(1, keepdims=True).astype(np.uint8)
+    assert_matches(run(n.feeds, argmax=True), {**onnx_runtime(model, n.feeds), scores: labels})
+
+
+@pytest.mark.parametrize(
+    ("ending", "dtype"),
+    [
+        (lambda n, x: n.ArgMax(x, axis=1, keepdims=0), np.int64),
+        (lambda n, x: n.Cast(n.Add(n.ArgMax(x, axis=1, keepdims=0), 1), to=2), np.uint8),
+        (lambda n, x: n.Mul(n.Sigmoid(n.ReduceMean(x, [1], keepdims=0)), n.normal(64)), np.float32),
+        (lambda n, x: n.ReduceMax(x, [4], keepdims=0), np.float32),
+        (lambda n, x: n.LogSoftmax(n.Selu(n.Mish(x)), axis=1), np.float32),
+        (lambda n, x: n.LayerNormalization(x, n.normal(64)), np.float32),
+    ],
+)
+def test_endings_that_stream(start_server, tmp_path, ending, dtype):
+    n = Net()
+    x = n.volume(2, 3, 5, 64, 64)
+    model = n.model(ending(n, x), dtype=dtype)
+    onnx.save(model, tmp_path / "net.onnx")
+    server = start_server("--model-dir", tmp_path, "--memory-limit", "128M")
+    with cuboid.Client(server.address) as client:
+        assert_matches(client.run("net", n.feeds), onnx_runtime(model, n.feeds))
+        small = n.feeds[x][:1, :, :1]
+        (expected,) = onnx_runtime(model, {x: small}).values()
+        with client.stream("net", np.broadcast_to(small, (1, 3, 500_000, 64, 64))) as stream:
+            chunk = next(stream)
+        deep = np.broadcast_to(expected, stream.outputs[0].shape)
+        np.testing.assert_allclose(chunk.data, deep[chunk.index], atol=1e-4)
+
+
+@pytest.mark.parametrize("join", [lambda n, *xs: n.Concat(*xs, axis=1), lambda n, *xs: n.Add(*xs)])
+def test_an_odd_side_gets_advice_that_works(serve, join):
+    n = Net()
+    x = n.volume(1, 1, 9, 8, 8)
+    low = n.MaxPool(x, kernel_shape=[2] * 3, strides=[2] * 3)
+    run = serve(n.model(join(n, x, n.Resize(low, None, [1.0, 1, 2, 2, 2]))))
+    with pytest.raises(cuboid.InvalidArgument, match="total stride.*pad or crop.*window"):
+        run(n.feeds)
+    assert run(n.feeds, window=8).shape[2:] == (9, 8, 8)
+
+
+def test_a_fixed_size_gets_advice_that_works(serve):
+    n = Net()
+    x = n.normal(1, 1, 9, 8, 8)
+    run = serve(n.model(n.Neg(n.input(x, [1, 1, 4, 6, 8]))))
+    with pytest.raises(cuboid.InvalidArgument, match=r"4,6,8\]; pad or crop.*window to 4,6,8"):
+        run(x)
+    with pytest.raises(cuboid.InvalidArgument, match=r"takes \[1,1,4,6,8\]$"):
+        run(n.normal(1, 2, 4, 6, 8))
+    np.testing.assert_allclose(run(x, window="4,6,8"), -x, rtol=1e-6)
+
+
 def test_only_the_outputs_asked_for(serve):
     n = Net()
     x = n.volume(2, 3)
@@ -256,7 +327,7 @@ def test_bad_requests_name_their_cause(serve):
     for inputs, options, message in [
         ({x: n.normal(1, 1, 9, 8, 8)}, {}, r"'concat2' \(Concat\).*\[1,1,9,8,8\].*\[1,1,8,8,8\]"),
         ({x: n.normal(1, 2, 8, 8, 8)}, {}, r"'x0' has the shape \[1,2,8,8,8\].*\[-1,1,-1,-1,-1\]"),
-        ({x: np.zeros((1, 1, 8, 8, 8))}, {}, "'x0' is FP64, but must be FP32"),
+        ({"x1": np.int32([0])}, {}, "'x1' is INT32, but must be INT64"),
         ({"image": n.feeds[x]}, {}, r"no input 'image'; it has \[x0,x1\]"),
         ({"x1": np.array([2])}, {}, "index 2 is outside"),
         ({}, {"outputs": ["labels"]}, "no output 'labels'"),

@@ -25,6 +25,13 @@ bool SameSequence(const Shape& shape, const AxisOrder& a, const AxisOrder& b) {
   return LongAxes(shape, a) == LongAxes(shape, b);
 }
 
+// From what broadcasts to [N, D, H, W], to what broadcasts to [N, 1, D, H, W].
+Value WithChannelAxis(const Value& value) {
+  Shape shape = Align(value, 4).shape;
+  shape.insert(shape.begin() + 1, 1);
+  return Reshape(value, shape);
+}
+
 }  // namespace
 
 void RequireRank(const Shape& shape) {
@@ -216,16 +223,24 @@ Value Builder::Apply(Function function, const std::vector<Value>& operands) {
     Require(operand.type == type, "the types ", type, " and ", operand.type, " differ");
     shape = BroadcastShape(shape, operand.shape);
   }
-  const auto rank = static_cast<int>(shape.size());
-  const AxisOrder order = LeadingOrder(operands, rank);
+  // Only rank 5 has planes, so a volume that lost its channel axis gets it back, and still streams.
+  const auto lost_its_channel = [&](const Value& operand) {
+    return graph_.spec(operand.id).shape == Shape{shape[0], shape[1], shape[2], shape[3], 1};
+  };
+  const bool lift = shape.size() == 4 && shape[1] > 1 &&
+                    std::any_of(operands.begin(), operands.end(), lost_its_channel);
+  std::vector<Value> lifted = operands;
+  if (lift) std::transform(lifted.begin(), lifted.end(), lifted.begin(), WithChannelAxis);
+  const int rank = lift ? 5 : static_cast<int>(shape.size());
+  const AxisOrder order = LeadingOrder(lifted, rank);
   std::vector<ValueId> ids;
   std::vector<TensorSpec> specs;
-  for (const Value& operand : operands) {
+  for (const Value& operand : lifted) {
     const Value arranged = Wrap(Arranged(Align(operand, rank), order), order);
     ids.push_back(Cast(arranged, ComputeType(type)).id);
     specs.push_back(graph_.spec(ids.back()));
   }
-  return Cast(Wrap(graph_.Add(PlanElementwise(function, specs), ids), order), type);
+  return Reshape(Cast(Wrap(graph_.Add(PlanElementwise(function, specs), ids), order), type), shape);
 }
 
 }  // namespace cuboid::importer

@@ -35,15 +35,48 @@ const NetworkPort& FindPort(const std::vector<NetworkPort>& ports, const std::st
   Fail(StatusCode::kInvalidArgument, "the model has no ", role, " '", name, "'; it has ", names);
 }
 
+std::string FixedSizeAdvice(const Shape& given, const Shape& fitting) {
+  if (given.size() != fitting.size() || given.size() < 3 || given[1] != fitting[1]) return "";
+  if (given[0] != fitting[0]) return "; export the model with dynamic axes to lift that";
+  const std::string window =
+      given.size() == 5
+          ? StrCat(", set the parameter window to ", fitting[2], ",", fitting[3], ",", fitting[4])
+          : "";
+  return StrCat("; pad or crop it", window, ", or export the model with dynamic axes");
+}
+
 void RequireFits(const NetworkPort& port, const TensorSpec& spec) {
   Require(spec.type == port.type, "the input '", port.name, "' is ", spec.type, ", but must be ",
           port.type);
   RequireRank(spec.shape);
   if (!port.shape) return;
-  Require(std::equal(spec.shape.begin(), spec.shape.end(), port.shape->begin(), port.shape->end(),
-                     [](int64_t size, int64_t fixed) { return fixed < 0 || size == fixed; }),
-          "the input '", port.name, "' has the shape ", spec.shape, ", but the model takes ",
-          *port.shape, ", where -1 is any size");
+  const Shape& declared = *port.shape;
+  Shape fitting = declared;
+  for (size_t axis = 0; axis < std::min(declared.size(), spec.shape.size()); ++axis) {
+    if (declared[axis] < 0) fitting[axis] = spec.shape[axis];
+  }
+  if (fitting == spec.shape) return;
+  Fail(StatusCode::kInvalidArgument, "the input '", port.name, "' has the shape ", spec.shape,
+       ", but the model takes ", declared,
+       std::count(declared.begin(), declared.end(), -1) > 0 ? ", where -1 is any size" : "",
+       FixedSizeAdvice(spec.shape, fitting));
+}
+
+// Halving an odd side and doubling it again gives another size than the skip connection has.
+std::string StrideAdvice(const Call& call) {
+  static const Names kJoins = {"Add", "Concat", "Div", "Max", "Min", "Mul", "Sub"};
+  if (!kJoins.contains(call.node.op) || !HasSpatialAxes(call[0].rank())) return "";
+  const Shape& first = call[0].shape;
+  for (const std::optional<Value>& other : call.inputs) {
+    if (other->rank() != call[0].rank() || call.builder.IsConstant(*other) ||
+        std::equal(first.begin() + 2, first.end(), other->shape.begin() + 2)) {
+      continue;
+    }
+    return StrCat(". Each side may have to be a multiple of the network's total stride, such as ",
+                  "16 or 32: pad or crop the input",
+                  first.size() == 5 ? ", or set the parameter window to such a size" : "");
+  }
+  return "";
 }
 
 // The order in which to store an input, so that the copy which receives it is its only one.
@@ -65,10 +98,8 @@ AxisOrder InputOrder(const Network& network, const std::string& name, int rank) 
 }
 
 Value ChannelArgMax(Builder& builder, const Value& scores) {
-  Require(scores.rank() >= 2 && scores.shape[1] > 0 && scores.shape[1] <= 1 << 16,
-          "the parameter argmax needs scores of the shape [N, C, ...] with 1 to 65536 channels, "
-          "not ",
-          scores.shape);
+  Require(scores.shape[1] <= 1 << 16, "the parameter argmax takes at most 65536 channels, not ",
+          scores.shape[1]);
   if (scores.type == DataType::kFp32 && HasSpatialAxes(scores.rank())) {
     return builder.WrapVolume(AddChannelArgMax(builder.graph(), builder.Volume(scores)),
                               scores.rank());
@@ -108,13 +139,15 @@ class Lowering {
     }
   }
 
+  TensorSpec SpecOf(const std::string& name) { return {Find(name).type, Find(name).shape}; }
+
   void AddOutput(const std::string& name, bool argmax) {
     InContext(StrCat("output '", name, "'"), [&] {
       const Value value =
           builder_.Settled(argmax ? ChannelArgMax(builder_, Find(name)) : Find(name));
-      const ValueId id =
-          builder_.IsVolume(value) ? builder_.Volume(value) : builder_.Arranged(value, value.order);
-      builder_.graph().AddOutput(name, id, value.shape, value.order);
+      // The port gives it its shape. A reshape in the graph would wait for all of its planes.
+      builder_.graph().AddOutput(name, builder_.Sequenced(value, value.order), value.shape,
+                                 value.order);
     });
   }
 
@@ -162,7 +195,8 @@ class Lowering {
       for (const std::optional<Value>& input : call.inputs) {
         if (input) inputs += StrCat(inputs.empty() ? "" : ", ", input->type, input->shape);
       }
-      Fail(error.code(), node.Label(), " cannot take ", inputs, ": ", error.what());
+      Fail(error.code(), node.Label(), " cannot take ", inputs, ": ", error.what(),
+           StrideAdvice(call));
     }
   }
 
@@ -189,6 +223,30 @@ std::vector<std::string> ShapeDecidingInputs(const Network& network) {
   return inputs;
 }
 
+std::string WhyNotScores(const std::string& name, const TensorSpec& output,
+                         const std::vector<RequestInput>& inputs) {
+  const Shape& shape = output.shape;
+  const auto has_its_voxels = [&](const RequestInput& input) {
+    const Shape& volume = input.spec.shape;
+    return volume.size() == 5 &&
+           std::equal(shape.begin() + 1, shape.end(), volume.begin() + 2, volume.end());
+  };
+  std::string_view reason;
+  if (!IsFloat(output.type)) {
+    reason = "holds labels already; leave argmax out";
+  } else if (shape.size() < 2 || std::any_of(inputs.begin(), inputs.end(), has_its_voxels)) {
+    reason = "has no channel axis; leave argmax out";
+  } else if (shape[1] < 2) {
+    reason =
+        "has no second channel, so every label would be 0; leave argmax out, and compare "
+        "the result with a threshold";
+  } else {
+    return "";
+  }
+  return StrCat("the parameter argmax needs class scores, but the output '", name, "' (",
+                output.type, shape, ") ", reason);
+}
+
 void Lower(const Network& network, const std::vector<RequestInput>& inputs,
            std::vector<std::string> outputs, bool argmax, Graph& graph) {
   Names asked;
@@ -202,7 +260,14 @@ void Lower(const Network& network, const std::vector<RequestInput>& inputs,
   Lowering lowering(network, graph);
   lowering.AddInputs(inputs);
   lowering.AddNodes(outputs);
-  for (const std::string& name : outputs) lowering.AddOutput(name, argmax);
+  std::string refusal;
+  bool any_scores = false;
+  for (const std::string& name : outputs) {
+    refusal = WhyNotScores(name, lowering.SpecOf(name), inputs);
+    any_scores = any_scores || refusal.empty();
+    lowering.AddOutput(name, argmax && refusal.empty());
+  }
+  Require(!argmax || any_scores, refusal);
 }
 
 }  // namespace cuboid::importer

@@ -135,6 +135,21 @@ Values Elu(const Call& call) {
   return {Activate(call.builder, call[0], {Kind::kElu, call.Get("alpha", 1.0F)})};
 }
 
+Values Selu(const Call& call) {
+  Builder& builder = call.builder;
+  const Value elu =
+      Activate(builder, Widened(builder, call[0]), {Kind::kElu, call.Get("alpha", 1.67326319F)});
+  const Value gamma = builder.Scalar(elu.type, call.Get("gamma", 1.05070102F));
+  return {builder.Cast(Arithmetic(builder, Function::kMul, elu, gamma), call[0].type)};
+}
+
+Values Mish(const Call& call) {
+  Builder& builder = call.builder;
+  const Value x = Widened(builder, call[0]);
+  const Value gate = Activate(builder, builder.Apply(Function::kSoftplus, {x}), {Kind::kTanh});
+  return {builder.Cast(builder.Apply(Function::kMul, {x, gate}), call[0].type)};
+}
+
 Values Gelu(const Call& call) {
   const Kind kind = call.Choice("approximate") == 0 ? Kind::kGelu : Kind::kGeluTanh;
   return {Activate(call.builder, call[0], {kind})};
@@ -250,6 +265,8 @@ Values Gemm(const Call& call) {
 
 }  // namespace
 
+Value Widened(Builder& builder, const Value& x) { return builder.Cast(x, ComputeType(x.type)); }
+
 Value ScaleChannels(Builder& builder, const Value& x, const Value& scale, const Value& shift) {
   Require(x.rank() >= 2 && scale.shape == Shape{x.shape[1]} && shift.shape == scale.shape,
           "the scale and the bias must have one value for each channel");
@@ -291,12 +308,14 @@ std::vector<Rule> MathRules() {
       {"MatMul", "TT", MatMul},
       {"Max", "T+", Extreme<Function::kMax>},
       {"Min", "T+", Extreme<Function::kMin>},
+      {"Mish", "T", Mish},
       {"Mod", "TT", Mod, {{"fmod"}}},
       {"Mul", "TT", Elementwise<Function::kMul>},
       {"Neg", "T", Elementwise<Function::kNeg>},
       {"Pow", "TT", Pow},
       {"PRelu", "TT", PRelu},
       {"Relu", "T", Relu},
+      {"Selu", "T", Selu, {alpha, {"gamma", kNumber}}},
       {"Sigmoid", "T", Transcendental<Kind::kSigmoid, Function::kSigmoid>},
       {"Softplus", "T", Elementwise<Function::kSoftplus>},
       {"Sqrt", "T", Elementwise<Function::kSqrt>},

@@ -11,7 +11,11 @@
 namespace cuboid::importer {
 namespace {
 
-Value Widened(Builder& builder, const Value& x) { return builder.Cast(x, ComputeType(x.type)); }
+AxisOrder AxesFrom(int first, int end) {
+  AxisOrder axes(end - first);
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
 
 Value WithoutAxes(const Value& x, const AxisOrder& axes) {
   Shape shape;
@@ -52,9 +56,7 @@ Values Reduce(const Call& call) {
 template <Reduction kReduction>
 Values GlobalPool(const Call& call) {
   Require(call[0].rank() >= 2, "the input must have a batch axis and a channel axis");
-  AxisOrder axes(call[0].rank() - 2);
-  std::iota(axes.begin(), axes.end(), 2);
-  return {ReduceAxes(call.builder, call[0], axes, kReduction)};
+  return {ReduceAxes(call.builder, call[0], AxesFrom(2, call[0].rank()), kReduction)};
 }
 
 Values ArgMax(const Call& call) {
@@ -81,7 +83,58 @@ Values Softmax(const Call& call) {
   return {Reshape(call.builder.Cast(result, x.type), x.shape)};
 }
 
+// Not the logarithm of Softmax, which is -inf wherever a probability underflows.
+Values LogSoftmax(const Call& call) {
+  Builder& builder = call.builder;
+  const Value x = Widened(builder, call[0]);
+  const bool spans = call.opset < 13;
+  const int axis = AxisOf(call.Get<int64_t>("axis", spans ? 1 : -1), x.rank());
+  const AxisOrder axes = AxesFrom(axis, spans ? x.rank() : axis + 1);
+  const auto apply = [&](Function function, const Values& operands) {
+    return builder.Apply(function, operands);
+  };
+  const auto sum = [&](const Value& terms) {
+    return ReduceAxes(builder, terms, axes, Reduction::kSum);
+  };
+  const Value shifted = apply(Function::kSub, {x, ReduceAxes(builder, x, axes, Reduction::kMax)});
+  // The largest term is 1 and would round the small ones away, so it stays out of the sum, and
+  // softplus(log(rest)) gives log(1 + rest).
+  const Value ones = apply(Function::kEqual, {shifted, builder.Scalar(x.type, 0)});
+  const Value ties = apply(Function::kSub, {sum(ones), builder.Scalar(x.type, 1)});
+  const Value small = sum(apply(Function::kSub, {apply(Function::kExp, {shifted}), ones}));
+  const Value log_rest = apply(Function::kLog, {apply(Function::kAdd, {small, ties})});
+  const Value y = apply(Function::kSub, {shifted, apply(Function::kSoftplus, {log_rest})});
+  return {builder.Cast(y, call[0].type)};
+}
+
 float Epsilon(const Call& call) { return call.Get("epsilon", 1e-5F); }
+
+Values LayerNormalization(const Call& call) {
+  Builder& builder = call.builder;
+  Require(IsFloat(call[0].type), "only floating-point types are supported");
+  Require(call.node.outputs.size() <= 3, "it has at most three outputs");
+  const auto apply = [&](Function function, const Values& operands) {
+    return builder.Apply(function, operands);
+  };
+  const Value x = Widened(builder, call[0]);
+  const AxisOrder axes = AxesFrom(AxisOf(call.Get<int64_t>("axis", -1), x.rank()), x.rank());
+  const Value mean = ReduceAxes(builder, x, axes, Reduction::kMean);
+  const Value centred = apply(Function::kSub, {x, mean});
+  const Value variance =
+      apply(Function::kAdd,
+            {ReduceAxes(builder, apply(Function::kMul, {centred, centred}), axes, Reduction::kMean),
+             builder.Scalar(x.type, Epsilon(call))});
+  const Value factor =
+      apply(Function::kDiv, {builder.Scalar(x.type, 1), apply(Function::kSqrt, {variance})});
+  Value y =
+      apply(Function::kMul, {apply(Function::kMul, {centred, factor}), Widened(builder, call[1])});
+  if (call.Has(2)) y = apply(Function::kAdd, {y, Widened(builder, call[2])});
+  Require(y.shape == x.shape, "the scale or the bias is larger than the input");
+  Values results = {builder.Cast(y, call[0].type), builder.Cast(mean, DataType::kFp32),
+                    builder.Cast(factor, DataType::kFp32)};
+  results.resize(call.node.outputs.size());
+  return results;
+}
 
 Values BatchNormalization(const Call& call) {
   Builder& builder = call.builder;
@@ -158,6 +211,12 @@ std::vector<Rule> ReductionRules() {
        GroupNormalization,
        {epsilon, {.name = "num_groups", .required = true}, {"stash_type", kInteger, {"1"}}}},
       {"InstanceNormalization", "TTT", InstanceNormalization, {epsilon}},
+      {.op = "LayerNormalization",
+       .inputs = "TTt",
+       .lower = LayerNormalization,
+       .attributes = {{"axis"}, epsilon, {"stash_type", kInteger, {"1"}}},
+       .many_outputs = true},
+      {"LogSoftmax", "T", LogSoftmax, {{"axis"}}},
       {"ReduceMax", "Ts", Reduce<Reduction::kMax>, reducing},
       {"ReduceMean", "Ts", Reduce<Reduction::kMean>, reducing},
       {"ReduceMin", "Ts", Reduce<Reduction::kMin>, reducing},

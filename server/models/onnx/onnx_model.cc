@@ -78,7 +78,14 @@ class OnnxModel final : public Model {
             request.inputs.size());
     windows->argmax = argmax;
     const auto build = [&](const TensorSpec& window) {
-      return Build({{request.inputs[0].name, window}}, request.outputs, /*argmax=*/false, team);
+      const std::vector<RequestInput> inputs = {{request.inputs[0].name, window}};
+      Graph graph = Build(inputs, request.outputs, /*argmax=*/false, team);
+      for (const GraphPort& port : graph.outputs()) {
+        const std::string refusal = importer::WhyNotScores(port.name, port.spec, inputs);
+        Require(!argmax || refusal.empty(), refusal,
+                graph.outputs().size() > 1 ? ", or ask only for the other outputs" : "");
+      }
+      return graph;
     };
     return PlanSlidingWindows(request.inputs[0].spec, *windows, build, request.options);
   }

@@ -98,6 +98,8 @@ std::vector<Rule> ReductionRules();
 std::vector<Rule> ResizeRules();
 std::vector<Rule> WindowRules();
 
+// x in its ComputeType.
+Value Widened(Builder& builder, const Value& x);
 // x * scale + shift, where both have one value for each channel (axis 1).
 Value ScaleChannels(Builder& builder, const Value& x, const Value& scale, const Value& shift);
 

@@ -78,6 +78,8 @@ void Declare(CLI::App& app, Flags& flags) {
   const CLI::Validator address(CheckAddress, "");
   const CLI::Validator size(ToBytes, "");
   const auto range = [](auto low, auto high) { return CLI::Range(low, high).description(""); };
+  const std::map<std::string, double> units = {{"ms", 1e-3}, {"s", 1}, {"m", 60}, {"h", 3600}};
+  const CLI::Validator time = CLI::AsNumberWithUnit(units).description("");
   constexpr double kDay = 86'400;
   ServerOptions& server = flags.server;
   add("listen", server.listen, "HOST:PORT", "Where to serve gRPC (127.0.0.1:8001)")->check(address);
@@ -102,13 +104,16 @@ void Declare(CLI::App& app, Flags& flags) {
   add("tls-client-ca", server.tls_client_ca, "FILE", "Require client certificates from this CA")
       ->needs(certificate);
   add("token-file", server.token_file, "FILE", "Require one of these bearer tokens, one a line");
-  add("stall-timeout", server.stall_timeout, "SECONDS",
-      "End a call whose client neither sends nor reads (30)")
+  add("stall-timeout", server.stall_timeout, "TIME",
+      "End a call whose client neither sends nor reads (30s)")
+      ->transform(time)
       ->check(range(0.01, kDay));
-  add("grace-period", server.grace_period, "SECONDS", "Time to finish work after SIGTERM (25)")
+  add("grace-period", server.grace_period, "TIME", "Time to finish work after SIGTERM (25s)")
+      ->transform(time)
       ->check(range(0.0, kDay));
-  add("max-connection-age", server.max_connection_age, "SECONDS",
+  add("max-connection-age", server.max_connection_age, "TIME",
       "Make clients reconnect, and so find new replicas; calls go on (off)")
+      ->transform(time)
       ->check(range(0.0, kDay));
   add("log-format", flags.log_format, "NAME", "text or json (text)")
       ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case).description(""));

@@ -22,6 +22,30 @@ std::vector<fs::path> Entries(const fs::path& directory, std::error_code& error)
   return entries;
 }
 
+bool IsOnnx(const fs::path& file) { return strcasecmp(file.extension().c_str(), ".onnx") == 0; }
+
+void AddFolder(const fs::path& folder, std::map<std::string, ModelFiles>& models) {
+  const std::string name = folder.filename();
+  const auto note_if_onnx = [&](const fs::path& file) {
+    if (!IsOnnx(file)) return;
+    models[name].misplaced =
+        StrCat("'", name, "/", file.lexically_relative(folder).string(), "' is not served; move ",
+               "it to '", name, "/VERSION/model.onnx', where VERSION is a number");
+  };
+  std::error_code error;
+  for (const fs::path& entry : Entries(folder, error)) {
+    if (entry.filename() == "model.onnx") {
+      models[name].versions[1].push_back(entry);
+    } else if (!fs::is_directory(entry, error)) {
+      note_if_onnx(entry);
+    } else if (const std::optional<int64_t> version = ParseVersion(entry.filename())) {
+      models[name].versions[*version].push_back(entry / "model.onnx");
+    } else {
+      for (const fs::path& file : Entries(entry, error)) note_if_onnx(file);
+    }
+  }
+}
+
 }  // namespace
 
 std::map<std::string, ModelFiles> ListModelFiles(const fs::path& directory) {
@@ -32,14 +56,9 @@ std::map<std::string, ModelFiles> ListModelFiles(const fs::path& directory) {
   Require(!error, "cannot read the model directory '", directory.string(), "': ", error.message());
   for (const fs::path& entry : entries) {
     if (fs::is_directory(entry, error)) {
-      for (const fs::path& folder : Entries(entry, error)) {
-        const std::optional<int64_t> version = ParseVersion(folder.filename());
-        if (version && fs::is_directory(folder, error)) {
-          models[entry.filename()][*version].push_back(folder / "model.onnx");
-        }
-      }
-    } else if (strcasecmp(entry.extension().c_str(), ".onnx") == 0) {
-      models[entry.stem()][1].push_back(entry);
+      AddFolder(entry, models);
+    } else if (IsOnnx(entry)) {
+      models[entry.stem()].versions[1].push_back(entry);
     }
   }
   return models;

@@ -50,7 +50,11 @@ class ServedModel final : public Model {
 
 [[noreturn]] void FailUnknown(const std::string& name) {
   Fail(StatusCode::kNotFound, "there is no model or operator '", name,
-       "'; 'cuboid models' lists them");
+       "'; 'cuboid models' lists them, and loads a new file with --load");
+}
+
+std::string WithLoadAdvice(std::string_view state, const std::string& name) {
+  return StrCat(state, "; 'cuboid models --load ", name, "' loads it");
 }
 
 }  // namespace
@@ -107,9 +111,11 @@ std::vector<IndexEntry> Repository::Index() const {
   }
   try {
     for (const auto& [name, files] : ListModelFiles(options_.directory)) {
-      for (const auto& [version, paths] : files) {
-        models[name].try_emplace(version, IndexEntry{name, StrCat(version), nullptr, "not loaded"});
+      for (const auto& [version, paths] : files.versions) {
+        models[name].try_emplace(version, IndexEntry{name, StrCat(version), nullptr,
+                                                     WithLoadAdvice("not loaded", name)});
       }
+      if (!files.misplaced.empty()) models[name][-1] = {name, "", nullptr, files.misplaced};
     }
   } catch (const Error&) {
     // What is loaded goes on serving without its directory.
@@ -131,6 +137,7 @@ void Repository::Load(const std::string& name) {
     Fail(StatusCode::kNotFound, "the model directory has no model '", name, "'",
          options_.directory.empty() ? "; start the server with --model-dir" : "");
   }
+  Require(!files->second.versions.empty(), files->second.misplaced);
   if (const std::optional<Error> error = LoadVersions(name, files->second)) {
     Fail(error->code(), "the model '", name, "' failed to load: ", error->what());
   }
@@ -141,7 +148,9 @@ void Repository::Unload(const std::string& name) {
   const std::lock_guard lock(change_mutex_);
   VersionMap versions = Snapshot(name);
   if (versions.empty() && !ListModelFiles(options_.directory).contains(name)) FailUnknown(name);
-  for (auto& [number, entry] : versions) entry = {name, entry.version, nullptr, "unloaded"};
+  for (auto& [number, entry] : versions) {
+    entry = {name, entry.version, nullptr, WithLoadAdvice("unloaded", name)};
+  }
   Publish(name, std::move(versions));
 }
 
@@ -151,7 +160,7 @@ std::optional<Error> Repository::LoadVersions(const std::string& name, const Mod
   const VersionMap before = Snapshot(name);
   VersionMap after;
   std::optional<Error> failure;
-  for (const auto& [version, paths] : files) {
+  for (const auto& [version, paths] : files.versions) {
     IndexEntry& entry = after[version] = {name, StrCat(version)};
     try {
       entry.model = LoadFile(entry, paths);

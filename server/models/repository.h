@@ -62,7 +62,7 @@ class Repository {
   std::vector<std::string> Versions(const std::string& name) const;
 
   // The built-in operators, then the models by name and version, including files that have
-  // appeared in the directory and are not loaded.
+  // appeared in the directory and are not loaded. A misplaced file has an empty version.
   std::vector<IndexEntry> Index() const;
 
   // Reads all versions of a model from the directory and swaps them in. A version that fails goes

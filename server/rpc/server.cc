@@ -35,10 +35,16 @@ std::string ReadFile(const char* flag, const std::filesystem::path& path) {
 }
 
 std::vector<std::string> ReadTokens(const std::filesystem::path& path) {
-  std::istringstream text(ReadFile("--token-file", path));
+  const std::string content = ReadFile("--token-file", path);
+  std::istringstream text(content.substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0));
   std::vector<std::string> tokens;
   for (std::string line; getline(text >> std::ws, line);) {
-    tokens.push_back(line.substr(0, line.find_last_not_of(" \t\r") + 1));
+    if (line.starts_with('#')) continue;
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    // No client could send any other.
+    Require(std::all_of(line.begin(), line.end(), [](char c) { return c >= ' ' && c <= '~'; }),
+            "--token-file ", path, " holds a token that is not printable ASCII");
+    tokens.push_back(line);
   }
   Require(path.empty() || !tokens.empty(), "--token-file ", path, " holds no token");
   return tokens;

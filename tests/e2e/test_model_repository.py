@@ -79,7 +79,9 @@ def test_versions(serve, folder):
 def test_load_and_unload(serve, folder):
     served = serve()
     save(multiplier(3), folder / "Late.ONNX")
-    assert served.index("Late") == {"1": ("UNAVAILABLE", "not loaded")}
+    assert served.index("Late") == {
+        "1": ("UNAVAILABLE", "not loaded; 'cuboid models --load Late' loads it")
+    }
     served.triton.load_model("Late")
     assert (served.factor("Late"), served.index("Late")) == (3, {"1": ("READY", "")})
     served.triton.unload_model("Late")
@@ -90,6 +92,34 @@ def test_load_and_unload(serve, folder):
     assert served.factor("Late") == 3
     with pytest.raises(InferenceServerException, match="built in"):
         served.triton.unload_model("conv3d")
+
+
+def test_python_loads_and_unloads(serve, folder):
+    served = serve()
+    save(multiplier(3), folder / "late.onnx")
+    with pytest.raises(cuboid.NotFound, match="--load"):
+        served.factor("late")
+    served.client.load_model("late")
+    assert served.factor("late") == 3
+    served.client.unload_model("late")
+    with pytest.raises(cuboid.Unavailable, match="^the model 'late' is not ready: unloaded"):
+        served.factor("late")
+    with pytest.raises(cuboid.NotFound, match="no model 'absent'"):
+        served.client.load_model("absent")
+
+
+def test_no_file_in_a_models_folder_is_skipped_in_silence(serve, folder):
+    misplaced = {"v": "v/v1/model.onnx", "named": "named/net.onnx", "both": "both/new/model.onnx"}
+    for path in ("plain/model.onnx", "both/2/model.onnx", *misplaced.values()):
+        save(multiplier(4), folder / path)
+    served = serve()
+    served.client.load_model("both")
+    assert (served.factor("plain", version=1), served.factor("both")) == (4, 4)
+    for name, path in misplaced.items():
+        state, reason = served.index(name)[""]
+        assert state == "UNAVAILABLE" and path in reason and f"{name}/VERSION/model.onnx" in reason
+    with pytest.raises(cuboid.InvalidArgument, match="v/v1/model.onnx"):
+        served.client.load_model("v")
 
 
 def test_reload_drops_no_request(serve, folder):

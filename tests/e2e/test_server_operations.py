@@ -117,7 +117,7 @@ def test_a_volume_larger_than_memory_streams(start_server):
 
 
 def test_stalled_clients_are_timed_out_and_free_their_memory(start_server):
-    server = start_server(*METRICS, "--stall-timeout", 1, "--memory-limit", "128M")
+    server = start_server(*METRICS, "--stall-timeout", "1s", "--memory-limit", "128M")
     silent, mute = Run(server, header("transpose", [999, 999])), Run(server)
     flood = header("space_to_batch", [1, 1], data=b"1", block_shape="1", paddings=f"0,{2**34}")
     deaf = Run(server, flood, options=[("grpc.http2.bdp_probe", 0)])
@@ -144,7 +144,7 @@ def test_sigterm_finishes_accepted_work(start_server):
 
 
 def test_the_grace_period_ends(start_server):
-    server = start_server(*METRICS, "--grace-period", 0.1, "--threads", 1)
+    server = start_server(*METRICS, "--grace-period", "100ms", "--threads", 1)
     long = oip(server).ModelInfer.future(long_request())
     eventually(lambda: gauge(server, "active_requests") == 1)
     assert server.stop() == 0 and long.code() == grpc.StatusCode.UNAVAILABLE

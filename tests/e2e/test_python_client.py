@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import ml_dtypes
+import nibabel
 import numpy as np
 import pytest
 import zarr
@@ -15,6 +16,7 @@ from onnx import TensorProto, helper, save
 from scipy import ndimage
 
 import cuboid
+from onnx_graphs import onnx_runtime
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -137,6 +139,44 @@ def test_arrays_on_disk_as_input_and_out(client, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "back.npy"), x)
 
 
+@pytest.mark.parametrize("shape", [(4, 5, 6), (70, 80, 90)])
+def test_a_scaled_nifti_file_keeps_its_values(client, tmp_path, shape):
+    nibabel.Nifti1Image(noise(*shape), None, dtype=np.int16).to_filename(tmp_path / "ct.nii")
+    image = nibabel.load(tmp_path / "ct.nii")
+    assert image.dataobj.dtype == np.int16
+    np.testing.assert_array_equal(client.transpose(image.dataobj), image.get_fdata().T, strict=True)
+
+
+def test_slices_that_change_their_type_are_refused(client):
+    class Fickle(Endless):
+        def __getitem__(self, index):
+            dtype = np.float32 if self.bytes_read else np.int16
+            return super().__getitem__(index).astype(dtype)
+
+    with pytest.raises(cuboid.InvalidArgument, match="int16 and float32"):
+        list(client.stream("transpose", Fickle(), perm=range(5)))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int16])
+def test_inputs_become_the_floating_type_that_a_model_declares(client, dtype):
+    x = (noise(400_000, 3) * 100).astype(dtype)
+    single = x.astype(np.float32)
+    np.testing.assert_array_equal(client.run("negate", x[0]), -single[0], strict=True)
+    total = client.run("two", {"a": x, "b": x}, outputs=["sum"])
+    np.testing.assert_array_equal(total, 2 * single, strict=True)
+
+
+def test_a_conversion_that_overflows_is_refused(client):
+    assert client.run("negate", [np.inf, 1.0]).tolist() == [-np.inf, -1]
+    with pytest.raises(cuboid.InvalidArgument, match=r"1e\+300 does not fit the type float32"):
+        client.run("negate", [np.inf, 1e300])
+
+
+def test_the_version_is_the_programs(bin_dir):
+    shown = subprocess.check_output([bin_dir / "cuboid", "--version"], text=True)
+    assert shown == f"cuboid {cuboid.__version__}\n"
+
+
 def test_models_by_name(client):
     a, b = noise(2, 3), noise(2, 3) * 2
     results = client.run("two", {"b": b, "a": a})
@@ -158,6 +198,7 @@ def test_models_by_name(client):
         ({"colour": "red"}, "colour"),
         ({"out": np.empty((2, 3), np.float32)}, r"output is float32 \(3, 2\)"),
         ({"out": np.empty((3, 2))}, "out is float64"),
+        ({"out": "o.npy"}, "open_memmap"),
         ({"out": {"result": np.empty((3, 2))}}, "result"),
         ({"out": np.broadcast_to(np.float32(0), (3, 2))}, "read-only"),
     ],
@@ -210,7 +251,9 @@ def test_deadline(client):
 def test_an_input_that_cannot_be_read_raises_its_own_error(client):
     class Unreadable(Endless):
         def __getitem__(self, index):
-            raise OSError("bad sector")
+            if self.bytes_read:
+                raise OSError("bad sector")
+            return super().__getitem__(index)
 
     with pytest.raises(OSError, match="bad sector"):
         list(client.stream("conv3d", {"input": Unreadable(), "filter": ONE}))
@@ -245,7 +288,7 @@ def test_mutual_tls_and_token(start_server, tmp_path):
     request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     names = "-subj /CN=cuboid.test -addext subjectAltName=DNS:cuboid.test"
     subprocess.run([*request.split(), *names.split(), "-keyout", key, "-out", cert], check=True)
-    token.write_text("open-sesame\n")
+    token.write_text("\ufeff# my tokens\nopen-sesame\n")
     server = start_server(
         "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", cert, "--token-file", token
     )
@@ -259,8 +302,21 @@ def test_mutual_tls_and_token(start_server, tmp_path):
     for wrong in (None, "guess"):
         with pytest.raises(cuboid.Unauthenticated):
             call(mutual, wrong)
+    for wrong, message in [
+        (key, "key.pem holds no certificate"),
+        (cuboid.Tls(cert, key, cert), "not a certificate and its"),
+        (1.0, "tls must be"),
+    ]:
+        with pytest.raises(cuboid.InvalidArgument, match=message):
+            call(wrong, None)
     no_certificate = cuboid.Tls(cert, server_name="cuboid.test")
-    for wrong in (False, True, no_certificate, cuboid.Tls(cert, cert, key, "other.test")):
+    for wrong in (
+        False,
+        True,
+        str(cert),
+        no_certificate,
+        cuboid.Tls(cert, cert, key, "other.test"),
+    ):
         with pytest.raises(cuboid.Unavailable):
             call(wrong, "open-sesame")
 
@@ -280,3 +336,20 @@ def test_documented_examples_and_the_dask_recipe(start_server, tmp_path, monkeyp
     whole = correlate(zarr.open("volume.zarr")[:], names["kernel"])
     assert_close(zarr.open("convolved.zarr")[:], whole)
     assert any(n > 0 for name, n in second.metrics().items() if '"OK"' in name)
+
+
+def test_the_readmes_example(start_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = ROOT / "scripts/demo_model/phantom_unet.onnx"
+    Path("brain.onnx").write_bytes(model.read_bytes())
+    scan = ndimage.gaussian_filter(noise(16, 20, 24), 2) * 1000
+    nibabel.Nifti1Image(scan, np.diag([1, 2, 3, 1]), dtype=np.int16).to_filename("t1.nii.gz")
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    exec(code.replace("127.0.0.1:8001", start_server("--model-dir", tmp_path).address), {})
+
+    scan = nibabel.load("t1.nii.gz").get_fdata()
+    scaled = ((scan - scan.min()) / np.ptp(scan)).astype(np.float32)
+    (scores,) = onnx_runtime(model, {"image": scaled[None, None]}).values()
+    labels = nibabel.load("labels.nii.gz")
+    assert (labels.get_fdata() == scores[0].argmax(0)).mean() > 0.999
+    assert labels.header.get_zooms() == (1, 2, 3)

@@ -20,6 +20,8 @@ from ._errors import (
 from ._progress import Progress
 from ._tensors import TensorInfo
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Cancelled",
     "Chunk",

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,44 @@ class Tls:
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None):
             raise InvalidArgument("mutual TLS needs both cert and key")
+
+
+def as_tls(tls: Tls | bool | str | os.PathLike[str] | None) -> Tls | None:
+    if isinstance(tls, str | os.PathLike):
+        return Tls(ca=tls)
+    if not isinstance(tls, Tls | bool | None):
+        raise InvalidArgument(f"tls must be True, an authority's path or a cuboid.Tls, not {tls!r}")
+    return Tls() if tls is True else tls or None
+
+
+def bearer_token(text: str | None) -> str | None:
+    """Takes a token file's text too, as the server reads it: without its BOM and its comments."""
+    if not isinstance(text, str | None):
+        raise InvalidArgument(f"token must be text, not {type(text).__name__}")
+    if not text:
+        return None
+    lines = (line.strip() for line in text.removeprefix("\ufeff").splitlines())
+    token = next((line for line in lines if line and not line.startswith("#")), "")
+    if not (token and token.isascii() and token.isprintable()):
+        raise InvalidArgument("a token is one line of ASCII text that does not start with #")
+    return token
+
+
+def _check_files(tls: Tls) -> None:
+    """gRPC would report any flaw in them as "empty address list", and only at the first call."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if tls.ca:
+            context.load_verify_locations(tls.ca)
+    except ssl.SSLError:
+        raise InvalidArgument(f"{tls.ca} holds no certificate") from None
+    try:
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password="")
+    except ssl.SSLError:
+        raise InvalidArgument(
+            f"{tls.cert} and {tls.key} are not a certificate and its unencrypted key"
+        ) from None
 
 
 def _list_target(addresses: list[str]) -> str:
@@ -75,4 +114,5 @@ def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
         options["grpc.ssl_target_name_override"] = tls.server_name
         options["grpc.default_authority"] = tls.server_name
     pems = [path and Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert)]
+    _check_files(tls)
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), list(options.items()))

@@ -1,6 +1,7 @@
 """The client: whole calls, their retries, and one method for each built-in operator."""
 
 import functools
+import os
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,33 @@ import numpy as np
 
 from . import _wire
 from ._call import Stream
-from ._channel import Tls, open_channel
+from ._channel import Tls, as_tls, bearer_token, open_channel
 from ._errors import Cancelled, InvalidArgument, Unavailable, from_rpc
 from ._progress import Progress, StatusLine
-from ._tensors import Array, TensorInfo, as_array, make_header, tensor_info, wire_dtype
+from ._tensors import (
+    Array,
+    TensorInfo,
+    as_array,
+    as_float,
+    is_array,
+    make_header,
+    tensor_info,
+    wire_dtype,
+)
 
 T = TypeVar("T")
+
+# These take any type, so there is nothing to ask the server before calling one.
+_OPERATORS = {
+    "avg_pool3d",
+    "batch_to_space",
+    "conv3d",
+    "conv3d_transpose",
+    "convert_layout",
+    "max_pool3d",
+    "space_to_batch",
+    "transpose",
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,11 @@ def _destinations(outputs: Sequence[TensorInfo], out: Any) -> dict[str, Array]:
         array = given.get(output.name)
         if array is None:
             array = np.empty(output.shape, wire_dtype(output.dtype))
+        elif not is_array(array):
+            raise InvalidArgument(
+                f"out must be an array, not {type(array).__name__}; "
+                "numpy.lib.format.open_memmap makes one in a file"
+            )
         elif (tuple(array.shape), array.dtype.name) != (output.shape, output.dtype):
             raise InvalidArgument(
                 f"out is {array.dtype.name} {tuple(array.shape)}, "
@@ -78,14 +105,12 @@ class Client:
         self,
         address: str | Sequence[str] = "127.0.0.1:8001",
         *,
-        tls: Tls | bool = False,
+        tls: Tls | bool | str | os.PathLike[str] = False,
         token: str | None = None,
         timeout: float | None = None,
         attempts: int = 6,
     ) -> None:
-        token = token and token.strip()
-        if token and not (token.isascii() and token.isprintable()):
-            raise InvalidArgument("a token is one line of ASCII text")
+        token = bearer_token(token)
         self._address = address if isinstance(address, str) else ",".join(address)
         self._settings: dict[str, Any] = {
             "tls": tls,
@@ -97,10 +122,9 @@ class Client:
         self._closed = False
         # The channels share connections but take turns apart. On one channel, a listing before
         # each run would send all the runs to the same one of two replicas.
-        security = Tls() if tls is True else tls or None
-        self._channels = [open_channel(self._address, security) for _ in range(2)]
+        self._channels = [open_channel(self._address, as_tls(tls)) for _ in range(2)]
         self._run_rpc = _wire.Stub(self._channels[0]).Run
-        self._list_rpc = _wire.Stub(self._channels[1]).ListModels
+        self._catalog = _wire.Stub(self._channels[1])
 
     def close(self) -> None:
         """Cancels the calls that are running, and disconnects."""
@@ -120,6 +144,16 @@ class Client:
     def models(self, *, timeout: float | None = None) -> list[ModelInfo]:
         """Lists the built-in operators and the models, including those that failed to load."""
         return self._retry(self._list_models, timeout)
+
+    def load_model(self, name: str, *, timeout: float | None = None) -> None:
+        """Makes one server load, or reload, a model from its model directory."""
+        request = _wire.RepositoryRequest(model_name=name)
+        self._retry(functools.partial(self._ask, self._catalog.Load, request), timeout)
+
+    def unload_model(self, name: str, *, timeout: float | None = None) -> None:
+        """Makes one server stop serving a model. Calls that are running finish."""
+        request = _wire.RepositoryRequest(model_name=name)
+        self._retry(functools.partial(self._ask, self._catalog.Unload, request), timeout)
 
     def run(
         self,
@@ -218,16 +252,17 @@ class Client:
         x = as_array(x)
         # NumPy makes float64 by default, and the weights have to be of the input's type.
         weights = {"filter": w} if bias is None else {"filter": w, "bias": bias}
-        weights = {key: np.asarray(value, x.dtype) for key, value in weights.items()}
+        weights = {key: as_float(as_array(value), x.dtype.name) for key, value in weights.items()}
         return self.run(name, {"input": x, **weights}, **options)
 
-    def _list_models(self, deadline: float | None) -> list[ModelInfo]:
+    def _ask(self, rpc: Callable[..., Any], request: Any, deadline: float | None) -> Any:
         try:
-            response = self._list_rpc(
-                _wire.ListModelsRequest(), _seconds_until(deadline), self._metadata
-            )
+            return rpc(request, _seconds_until(deadline), self._metadata)
         except grpc.RpcError as error:
             raise from_rpc(error) from None
+
+    def _list_models(self, deadline: float | None) -> list[ModelInfo]:
+        response = self._ask(self._catalog.ListModels, _wire.ListModelsRequest(), deadline)
         return [
             ModelInfo(
                 model.name,
@@ -241,12 +276,14 @@ class Client:
             for model in response.models
         ]
 
-    def _first_input(self, name: str, version: str, deadline: float | None) -> str:
-        """Asked each time, since a reload can rename it. The server refuses an unknown model."""
+    def _input_types(self, name: str, version: str, deadline: float | None) -> dict[str, str]:
+        """Asked each time, since a reload can change them. The server refuses an unknown model."""
+        if name in _OPERATORS:
+            return {}
         models = [m for m in self._list_models(deadline) if m.name == name and m.inputs]
         models = [m for m in models if version in ("", m.version)]
         newest = max(models, key=lambda m: (len(m.version), m.version), default=None)
-        return newest.inputs[0].name if newest else "input"
+        return {each.name: each.dtype for each in newest.inputs} if newest else {}
 
     def _open(
         self,
@@ -260,9 +297,10 @@ class Client:
         progress: Callable[[Progress], None] | bool = False,
         **parameters: Any,
     ) -> Stream:
+        types = self._input_types(name, str(version), deadline)
         if not isinstance(inputs, Mapping):
-            inputs = {self._first_input(name, str(version), deadline): inputs}
-        arrays = {key: as_array(value) for key, value in inputs.items()}
+            inputs = {next(iter(types), "input"): inputs}
+        arrays = {key: as_float(as_array(each), types.get(key, "")) for key, each in inputs.items()}
         wanted = [outputs] if isinstance(outputs, str) else outputs
         header = make_header(arrays, parameters, model=name, version=str(version), outputs=wanted)
         return Stream(
@@ -287,6 +325,8 @@ class Client:
                 pause = 0.05 * 2 ** min(number, 5) * random.uniform(0.5, 1)
                 out_of_time = deadline is not None and time.monotonic() + pause >= deadline
                 if number >= self._settings["attempts"] or out_of_time:
+                    if str(error).startswith("the model "):  # The server did answer.
+                        raise
                     raise Unavailable(
                         f"no answer from {self._address}. Is cuboid-server running there, with "
                         f"the same TLS settings? ({error})"

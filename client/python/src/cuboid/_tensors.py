@@ -61,14 +61,61 @@ def byte_count(tensor: Array | TensorInfo) -> int:
     return math.prod(tensor.shape) * dtype.itemsize
 
 
+def is_array(value: Any) -> bool:
+    return isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape")
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+class _Rounded:
+    """An array whose boxes are converted to a floating-point type as they are read."""
+
+    def __init__(self, source: Array, dtype: np.dtype) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        box = np.asarray(self._source[index])
+        with np.errstate(over="ignore"):
+            result = box.astype(self.dtype)
+        if (infinite := np.isinf(result)).any() and (lost := infinite & ~np.isinf(box)).any():
+            raise InvalidArgument(f"{box[lost][0]} does not fit the type {self.dtype.name}")
+        return result
+
+
+class _Retyped:
+    """An array whose slices have another type than it declares, as a scaled NIfTI file's do."""
+
+    def __init__(self, source: Array, dtype: np.dtype) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Any:
+        return self._source[index]
+
+
 def as_array(value: Any) -> Array:
     """Leaves an array that lives on disk where it is, to be read a box at a time."""
-    sliceable = isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape")
-    return value if sliceable else np.asarray(value)
+    if isinstance(value, _Rounded | _Retyped):
+        return value
+    if isinstance(value, np.ndarray) or not is_array(value):
+        return np.asarray(value)
+    return _Retyped(value, np.asarray(value[(slice(0, 1),) * len(value.shape)]).dtype)
+
+
+def as_float(array: Array, type_name: str) -> Array:
+    """Converts real numbers to a floating-point type. All else is left for the server to judge."""
+    wanted = "float" in type_name and type_name != array.dtype.name
+    if wanted and (is_float(array.dtype) or array.dtype.kind in "biu"):
+        return _Rounded(array, wire_dtype(type_name))
+    return array
 
 
 def read_box(array: Array, index: tuple[slice, ...]) -> bytes:
-    return np.asarray(array[index], wire_dtype(array.dtype.name)).tobytes()
+    box = np.asarray(array[index])
+    if box.dtype.name != array.dtype.name:
+        raise InvalidArgument(f"an input's slices are both {array.dtype.name} and {box.dtype.name}")
+    return box.astype(wire_dtype(box.dtype.name), copy=False).tobytes()
 
 
 def slices(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
@@ -87,7 +134,7 @@ def _parameter(name: str, value: Any) -> Any:
         raise unusable from None
     if array.ndim == 0 and array.dtype.kind == "b":
         return _wire.Parameter(flag=bool(array))
-    if array.ndim == 0 and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
+    if array.ndim == 0 and is_float(array.dtype):
         return _wire.Parameter(number=float(array))
     if array.size and array.dtype.kind not in "iu":
         raise unusable

@@ -14,9 +14,12 @@ import grpc
 from google.protobuf import descriptor_pb2, message_factory
 
 _descriptors = resources.files(__package__).joinpath("cuboid.binpb").read_bytes()
-_classes: dict[str, Any] = message_factory.GetMessages(
-    descriptor_pb2.FileDescriptorSet.FromString(_descriptors).file
+_files = descriptor_pb2.FileDescriptorSet.FromString(_descriptors).file
+# Loading and unloading are the Open Inference Protocol's calls. This is all that they need of it.
+_files.add(name="repository.proto").message_type.add(name="RepositoryRequest").field.add(
+    name="model_name", number=2, type="TYPE_STRING", label="LABEL_OPTIONAL"
 )
+_classes: dict[str, Any] = message_factory.GetMessages(_files)
 
 Chunk = _classes["cuboid.v1.Chunk"]
 Input = _classes["cuboid.v1.Input"]
@@ -24,6 +27,7 @@ IntegerList = _classes["cuboid.v1.IntegerList"]
 ListModelsRequest = _classes["cuboid.v1.ListModelsRequest"]
 ListModelsResponse = _classes["cuboid.v1.ListModelsResponse"]
 Parameter = _classes["cuboid.v1.Parameter"]
+RepositoryRequest = _classes["RepositoryRequest"]
 RunHeader = _classes["cuboid.v1.RunHeader"]
 RunRequest = _classes["cuboid.v1.RunRequest"]
 RunResponse = _classes["cuboid.v1.RunResponse"]
@@ -38,4 +42,11 @@ class Stub:
             "/cuboid.v1.Inference/ListModels",
             ListModelsRequest.SerializeToString,
             ListModelsResponse.FromString,
+        )
+        self.Load, self.Unload = (
+            channel.unary_unary(
+                f"/inference.GRPCInferenceService/RepositoryModel{verb}",
+                RepositoryRequest.SerializeToString,
+            )
+            for verb in ("Load", "Unload")
         )

@@ -23,7 +23,7 @@ file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(cuboid_cli ${cli_sources})
 set_target_properties(cuboid_cli PROPERTIES OUTPUT_NAME cuboid)
 target_link_libraries(cuboid_cli PRIVATE
-  cuboid_load cuboid_health_proto PkgConfig::GRPC fmt::fmt CLI11::CLI11)
+  cuboid_load cuboid_health_proto cuboid_oip_proto PkgConfig::GRPC fmt::fmt CLI11::CLI11)
 # These run once, and take several times longer to compile when optimised.
 set_source_files_properties(cli/main.cc load/json_report.cc PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(cli/main.cc PROPERTIES

@@ -1,16 +1,12 @@
 #include "client/connection.h"
 
-#include <arpa/inet.h>
 #include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <netdb.h>
 
 #include <algorithm>
-#include <array>
-#include <charconv>
-#include <fstream>
-#include <sstream>
 #include <utility>
+
+#include "client/address.h"
+#include "client/tls.h"
 
 namespace cuboid::client {
 namespace {
@@ -21,79 +17,25 @@ using std::chrono::system_clock;
 constexpr milliseconds kFirstPause{50};
 constexpr milliseconds kLongestPause{2000};
 
-struct Address {
-  std::string host;  // An IPv6 address keeps its brackets.
-  int port = 0;
-};
-
-std::vector<Address> ParseAddresses(std::string list) {
-  std::replace(list.begin(), list.end(), ',', ' ');
-  std::istringstream words(list);
-  std::vector<Address> addresses;
-  for (std::string word; words >> word;) {
-    const size_t colon = word.rfind(':');
-    Address address{word.substr(0, colon)};
-    const char* end = word.data() + word.size();
-    Require(colon != std::string::npos && colon > 0 && word.find('/') == std::string::npos &&
-                std::from_chars(word.data() + colon + 1, end, address.port).ptr == end &&
-                address.port > 0 && address.port < 65536,
-            "the server address '", word, "' is not HOST:PORT, such as 127.0.0.1:8001");
-    addresses.push_back(std::move(address));
-  }
-  Require(!addresses.empty(), "the server address is empty; give HOST:PORT");
-  return addresses;
-}
-
-// gRPC takes a list only as numeric addresses of one family, so IPv4 ones are mapped into IPv6.
-std::string NumericTarget(const std::vector<Address>& addresses) {
-  std::string target;
-  for (const auto& [host, port] : addresses) {
-    const std::string name = host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
-    const addrinfo hints{
-        .ai_flags = AI_V4MAPPED | AI_ALL, .ai_family = AF_INET6, .ai_socktype = SOCK_STREAM};
-    addrinfo* found = nullptr;
-    if (const int error = getaddrinfo(name.c_str(), nullptr, &hints, &found); error != 0) {
-      Fail(StatusCode::kUnavailable, "cannot find the host '", host, "': ", gai_strerror(error));
-    }
-    const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-    for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-      std::array<char, INET6_ADDRSTRLEN> text{};
-      inet_ntop(AF_INET6, &reinterpret_cast<const sockaddr_in6*>(entry->ai_addr)->sin6_addr,
-                text.data(), text.size());
-      target += StrCat(target.empty() ? "ipv6:[" : ",[", text.data(), "]:", port);
-    }
-  }
-  return target;
-}
-
-bool IsLoopback(const Address& address) {
-  return address.host == "localhost" || address.host == "[::1]" || address.host.starts_with("127.");
-}
-
-std::string ReadPem(const std::string& path) {
-  if (path.empty()) return "";
-  const std::ifstream file(path);
-  Require(file.is_open(), "cannot read ", path);
-  std::string text = StrCat(file.rdbuf());
-  Require(text.find("-----BEGIN ") != std::string::npos, path, " is not a PEM file");
-  return text;
-}
-
-std::shared_ptr<grpc::ChannelCredentials> Credentials(const ClientOptions& options) {
-  Require(options.tls_cert.empty() == options.tls_key.empty(),
-          "mutual TLS needs both a certificate and its key");
-  if (!options.tls && options.tls_ca.empty() && options.tls_cert.empty() &&
-      options.tls_server_name.empty()) {
-    return grpc::InsecureChannelCredentials();
-  }
-  return grpc::SslCredentials({.pem_root_certs = ReadPem(options.tls_ca),
-                               .pem_private_key = ReadPem(options.tls_key),
-                               .pem_cert_chain = ReadPem(options.tls_cert)});
-}
-
 // A server that is shutting down cancels the calls that outlast its grace period.
 bool ServerWentAway(const grpc::Status& status) {
   return status.error_code() == grpc::UNAVAILABLE || status.error_code() == grpc::CANCELLED;
+}
+
+// gRPC tells only the last address's error. For `localhost` that is often IPv6's refusal, which
+// hides that the server did answer on IPv4 and turned the handshake down.
+std::string WhyNoAnswer(const ClientOptions& options, const std::string& message) {
+  const auto says = [&](const char* words) { return message.find(words) != std::string::npos; };
+  if (!says("last error") || says("unhealthy")) return message;
+  const std::vector<Address> addresses = ParseAddresses(options.server);
+  if (std::none_of(addresses.begin(), addresses.end(), IsListening)) return message;
+  std::string causes = "need TLS";
+  if (UsesTls(options)) {
+    causes = StrCat(options.tls_cert.empty() ? "need a" : "not trust the", " client certificate, ",
+                    "have a certificate for another name or from another authority, not use TLS");
+  }
+  return StrCat("it is listening, but the handshake failed. It may ", causes, ", or be stopping",
+                says("handshake") || says("Peer name") ? StrCat(" (", message, ")") : "");
 }
 
 // gRPC reconnects promptly only while some thread waits on the channel, so this does not sleep.
@@ -156,7 +98,8 @@ void Connection::Call(const CallOptions& options,
     const auto code = static_cast<StatusCode>(status.error_code());
     if (!ServerWentAway(status)) throw Error(code, status.error_message());
     if (retries >= options_.retries || system_clock::now() + pause >= deadline) {
-      Fail(code, "no answer from the server at ", options_.server, ": ", status.error_message());
+      Fail(code, "no answer from the server at ", options_.server, ": ",
+           WhyNoAnswer(options_, status.error_message()));
     }
     Pause(*channel_, pause, options.stop);
     pause = std::min(2 * pause, kLongestPause);

@@ -39,7 +39,18 @@ struct LoadCommand {
   std::string report;
 };
 
+struct ModelsCommand {
+  std::vector<std::string> load;
+  std::vector<std::string> unload;
+};
+
+// These refuse what is wrong with the flags' own text, before any file or server is touched.
+void CheckUsage(const ClientOptions& client);
+void CheckUsage(const RunCommand& command);
+void CheckUsage(const LoadCommand& command);
+
 void Run(const ServerOptions& server, const RunCommand& command);
+void ChangeModels(const ServerOptions& server, const ModelsCommand& command);
 void PrintModels(const ServerOptions& server);
 void CheckHealth(const ServerOptions& server);
 // Returns whether every threshold was met.

@@ -31,21 +31,6 @@ Volume RandomVolume(const TensorSpec& spec, std::mt19937& random) {
   return {array};
 }
 
-// The main input's shape is under the empty name.
-std::map<std::string, Shape> ParseShapes(const std::vector<std::string>& arguments) {
-  std::map<std::string, Shape> shapes;
-  for (const std::string& argument : arguments) {
-    const auto [name, text] = argument.find('=') == std::string::npos
-                                  ? std::pair(std::string(), argument)
-                                  : SplitAssignment(argument, "--shape NAME=SHAPE");
-    const Shape shape = ParseIntegers(text);
-    Require(!shape.empty() && shape.size() <= kMaxRank, "--shape needs 1 to ", kMaxRank,
-            " sizes, such as 1,1,64,64,64, not '", text, "'");
-    Require(shapes.emplace(name, shape).second, "--shape is given twice for one input");
-  }
-  return shapes;
-}
-
 // Free sizes become 1 for the batch and the channels, and 64 in space.
 Shape DefaultShape(const TensorInfo& declared) {
   Shape shape = declared.spec.shape;

@@ -4,8 +4,10 @@
 #include <CLI/CLI.hpp>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <iostream>
+#include <sstream>
 
 #include "client/cli/commands.h"
 #include "client/cli/terminal.h"
@@ -53,6 +55,18 @@ CLI::Option* Repeated(CLI::Option* option, const std::string& form) {
   return option->allow_extra_args(false)->type_name(form);
 }
 
+// Reads the file as the server does: a byte order mark, blank lines and comments do not count.
+std::string FirstToken(const std::string& path) {
+  const std::ifstream file(path);
+  if (!file) FailOnFile("read", path);
+  const std::string content = StrCat(file.rdbuf());
+  std::istringstream text(content.substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  for (std::string line; std::getline(text >> std::ws, line);) {
+    if (!line.starts_with('#')) return line.substr(0, line.find_last_not_of(" \t\r") + 1);
+  }
+  Fail(StatusCode::kInvalidArgument, path, " holds no token");
+}
+
 struct ServerFlags {
   ClientOptions client;
   std::string token_file;
@@ -89,14 +103,7 @@ struct ServerFlags {
     if (const double seconds = timeout > 0 ? timeout : default_timeout; seconds > 0) {
       options.call.timeout = std::chrono::milliseconds(std::llround(seconds * 1e3));
     }
-    if (!token_file.empty()) {
-      std::ifstream file(token_file);
-      if (!file) FailOnFile("read", token_file);
-      std::string& token = options.client.token;
-      std::getline(file >> std::ws, token);
-      token.erase(token.find_last_not_of(" \t\r") + 1);
-      Require(!token.empty(), token_file, " holds no token");
-    }
+    if (!token_file.empty()) options.client.token = FirstToken(token_file);
     return options;
   }
 };
@@ -200,14 +207,16 @@ void AddLoadFlags(CLI::App& app, LoadCommand& load) {
   app.footer(kLoadExamples);
 }
 
-const char* Advice(StatusCode code) {
-  switch (code) {
+const char* Advice(const Error& error) {
+  const auto says = [&](const char* words) { return std::strstr(error.what(), words) != nullptr; };
+  switch (error.code()) {
     case StatusCode::kUnavailable:
+      if (says("is listening")) return "; check the --tls flags";
       return "; start cuboid-server, or check --server and the --tls flags";
     case StatusCode::kUnauthenticated:
       return "; give a valid token with --token-file";
     case StatusCode::kNotFound:
-      return "; `cuboid models` lists what there is";
+      return says("cuboid models") ? "" : "; `cuboid models` lists what there is";
     case StatusCode::kDeadlineExceeded:
       return "; a longer --timeout allows more time";
     default:
@@ -222,31 +231,43 @@ int Main(int argc, char** argv) {
   app.footer(StrCat(kRunExamples, "\n  cuboid models\n  cuboid load conv3d --concurrency 1,2,4"));
   RunCommand run;
   LoadCommand load;
+  ModelsCommand models;
   auto* run_app = app.add_subcommand("run", "Run an operator or a model on a file");
-  auto* models_app = app.add_subcommand("models", "List the operators and models")->footer("");
+  auto* models_app = app.add_subcommand("models", "List, load and unload models")->footer("");
   auto* load_app = app.add_subcommand("load", "Measure a server under load");
   auto* health_app =
       app.add_subcommand("health", "Exit with 0 if the server is serving")->footer("");
   AddRunFlags(*run_app, run);
   AddLoadFlags(*load_app, load);
+  Repeated(models_app->add_option("--load", models.load, "Load or reload it from --model-dir"),
+           "NAME");
+  Repeated(models_app->add_option("--unload", models.unload, "Stop serving it"), "NAME");
   // One set each, or the environment would reach it through an idle command and override a flag.
   std::map<CLI::App*, ServerFlags> server;
   for (CLI::App* command : {run_app, models_app, load_app, health_app}) {
     server[command].AddTo(*command);
   }
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() == 0) return app.exit(error);
+  const auto refuse = [&](const std::exception& error) {
     const auto chosen = app.get_subcommands();
     std::cerr << "cuboid: " << Printable(error.what()) << "; see `cuboid "
               << (chosen.empty() ? "" : chosen[0]->get_name() + " ") << "--help`\n";
     return kBadUsage;
+  };
+  try {
+    app.parse(argc, argv);
+    for (CLI::App* command : app.get_subcommands()) CheckUsage(server[command].client);
+    if (*run_app) CheckUsage(run);
+    if (*load_app) CheckUsage(load);
+  } catch (const CLI::ParseError& error) {
+    return error.get_exit_code() == 0 ? app.exit(error) : refuse(error);
+  } catch (const Error& error) {
+    return refuse(error);
   }
 
   if (*run_app) {
     Run(server[run_app].Resolve(0), run);
   } else if (*models_app) {
+    ChangeModels(server[models_app].Resolve(0), models);
     PrintModels(server[models_app].Resolve(30));
   } else if (*health_app) {
     CheckHealth(server[health_app].Resolve(5));
@@ -275,7 +296,7 @@ int main(int argc, char** argv) {
     client::ExitIfInterrupted();
     const auto* known = dynamic_cast<const cuboid::Error*>(&error);
     std::cerr << "cuboid: " << client::Printable(error.what())
-              << (known != nullptr ? client::Advice(known->code()) : "") << '\n';
+              << (known != nullptr ? client::Advice(*known) : "") << '\n';
     return client::kFailed;
   }
 }

@@ -45,6 +45,20 @@ Shape ParseIntegers(std::string text) {
   return values;
 }
 
+std::map<std::string, Shape> ParseShapes(const std::vector<std::string>& arguments) {
+  std::map<std::string, Shape> shapes;
+  for (const std::string& argument : arguments) {
+    const auto [name, text] = argument.find('=') == std::string::npos
+                                  ? std::pair(std::string(), argument)
+                                  : SplitAssignment(argument, "--shape NAME=SHAPE");
+    const Shape shape = ParseIntegers(text);
+    Require(!shape.empty() && shape.size() <= kMaxRank, "--shape needs 1 to ", kMaxRank,
+            " sizes, such as 1,1,64,64,64, not '", text, "'");
+    Require(shapes.emplace(name, shape).second, "--shape is given twice for one input");
+  }
+  return shapes;
+}
+
 Parameters::Parameters(const std::vector<std::string>& assignments) {
   for (const std::string& assignment : assignments) {
     const auto [key, value] = SplitAssignment(assignment, "-p KEY=VALUE");

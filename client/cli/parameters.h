@@ -20,6 +20,9 @@ std::pair<std::string, std::string> SplitAssignment(const std::string& text,
 // The integers in "1,2,3", "[1, 2, 3]" or "1x2x3". Empty if the text holds anything else.
 Shape ParseIntegers(std::string text);
 
+// The --shape options. The main input's shape is under the empty name.
+std::map<std::string, Shape> ParseShapes(const std::vector<std::string>& arguments);
+
 class Parameters {
  public:
   explicit Parameters(const std::vector<std::string>& assignments);

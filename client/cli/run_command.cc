@@ -177,10 +177,7 @@ std::string Preview(const Job& job, const OutputFile& output) {
 void Run(const ServerOptions& server, const RunCommand& command) {
   const Clock::time_point start = Clock::now();
   std::optional<PendingFile> preview;
-  if (!command.preview.empty()) {
-    Require(HasExtension(command.preview, ".png"), "--preview needs a name that ends in .png");
-    preview.emplace(command.preview);
-  }
+  if (!command.preview.empty()) preview.emplace(command.preview);
   Volume input = ReadVolume(command.input, command.job.reverse_axes);
   const std::map<std::string, Volume> others = ReadNamedInputs(command.job);
   const Client client(server.client);

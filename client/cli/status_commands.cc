@@ -4,6 +4,7 @@
 #include "client/cli/terminal.h"
 #include "client/unary_call.h"
 #include "grpc/health/v1/health.pb.h"
+#include "inference/grpc_service.pb.h"
 
 namespace cuboid::client {
 namespace {
@@ -16,7 +17,27 @@ std::string Describe(const std::vector<TensorInfo>& tensors, size_t index) {
   return StrCat(name, " ", spec.type, " ", sizes);
 }
 
+template <typename Response, typename Message>
+void CallRepository(const ServerOptions& server, const char* method, const std::string& name) {
+  Message request;
+  request.set_model_name(name);
+  UnaryCall<Response>(Connection(server.client), StrCat("/inference.GRPCInferenceService/", method),
+                      request, server.call);
+}
+
 }  // namespace
+
+void ChangeModels(const ServerOptions& server, const ModelsCommand& command) {
+  // Unloading first makes room.
+  for (const std::string& name : command.unload) {
+    CallRepository<inference::RepositoryModelUnloadResponse,
+                   inference::RepositoryModelUnloadRequest>(server, "RepositoryModelUnload", name);
+  }
+  for (const std::string& name : command.load) {
+    CallRepository<inference::RepositoryModelLoadResponse, inference::RepositoryModelLoadRequest>(
+        server, "RepositoryModelLoad", name);
+  }
+}
 
 void PrintModels(const ServerOptions& server) {
   std::vector<std::vector<std::string>> rows = {

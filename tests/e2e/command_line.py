@@ -26,12 +26,12 @@ class CommandLine:
         assert (process.returncode, errors) == (status, ""), out
         return out
 
-    def error(self, *words, **options):
+    def error(self, *words, statuses=(1, 2), **options):
         """Returns the one line of a command that fails, and leaves no file."""
         before = self.files()
         process = self.start(*words, **options)
         _, errors = process.communicate()
-        assert process.returncode in (1, 2), errors
+        assert process.returncode in statuses, errors
         assert errors.startswith("cuboid: ") and errors.count("\n") == 1, errors
         assert self.files() == before
         return errors

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import grpc
 import nibabel
 import numpy as np
 import onnx
@@ -246,6 +247,36 @@ def test_mistakes_get_one_line(cli):
     assert "Examples:" in cli("run", "--help")
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run conv3d x.npy -o y.npy -p argmax", "KEY=VALUE"),
+        ("run conv3d x.npy -o y.npy -p filter=k.npy", "--input filter=k.npy"),
+        ("run conv3d x.npy -o y.npy --input k.npy", "NAME=FILE"),
+        ("run conv3d x.npy -o y.txt", ".nii.gz"),
+        ("load conv3d --shape big", "--shape"),
+        ("models --server http://127.0.0.1:1", "HOST:PORT"),
+        ("health --tls-cert c.pem", "--tls-key"),
+    ],
+)
+def test_a_wrong_flag_exits_with_2(cli, words, message):
+    assert message in cli.error(*words.split(), statuses=[2])
+
+
+def test_models_loads_and_unloads(cli, start_server):
+    where = ["--server", start_server("--model-dir", cli.folder).address]
+    text = f'<ir_version: 8, opset_import: ["": 17]> late {MODELS["last"]}'
+    onnx.save(onnx.parser.parse_model(text), cli.folder / "late.onnx")
+    x = noise(4, 5, 6)
+    run = ["run", "late", cli.save("x.npy", x), "-o", "y.npy", *where]
+    assert "cuboid models --load late" in cli.error(*run)
+    assert "late 1 onnx ready" in " ".join(cli("models", "--load", "late", *where).split())
+    np.testing.assert_array_equal(cli.run("late", "x.npy", *where), -x)
+    cli("models", "--unload", "late", *where)
+    assert "unloaded" in cli.error(*run)
+    assert "no model 'absent'" in cli.error("models", "--load", "absent", *where, statuses=[1])
+
+
 def test_a_server_that_is_gone(cli, start_server):
     gone = start_server()
     assert cli("health", "--server", gone.address) == "serving\n"
@@ -324,7 +355,7 @@ def test_mutual_tls_and_a_token(cli, start_server):
         return ["--tls-cert", cli.folder / f"{name}.pem", "--tls-key", cli.folder / f"{name}.key"]
 
     own, identity = certificate("cuboid.test"), certificate("client")
-    (cli.folder / "token").write_bytes(b"\r\n open sesame \r\n")
+    (cli.folder / "token").write_bytes(b"\xef\xbb\xbf# my tokens\r\n\r\n open sesame \r\n")
     token = ["--token-file", cli.folder / "token"]
     server = start_server(*own, "--tls-client-ca", identity[1], *token)
     where = ["--server", server.address]
@@ -339,3 +370,22 @@ def test_mutual_tls_and_a_token(cli, start_server):
     assert "--token-file" in cli.error("models", *trust, *identity)
     for flawed in (where, trust, [*where, "--tls-ca", own[1], *identity]):
         assert "--tls" in cli.error("models", *flawed, *token, "--retries", 0)
+    for flawed, message in [
+        (["--tls-ca", own[3]], "cuboid.test.key holds no certificate"),
+        ([*identity[:2], *own[2:]], "cuboid.test.key is not the key of the certificate"),
+        ([*identity[:3], identity[1]], "client.pem holds no private key"),
+        (["--server", f"localhost:{server.port}", *trust[2:]], "need a client certificate"),
+    ]:
+        assert message in cli.error("models", *flawed, "--retries", 1)
+
+
+def test_a_comment_is_no_token_and_a_byte_order_mark_no_part_of_one(cli, start_server):
+    (cli.folder / "tokens").write_bytes(b"\xef\xbb\xbffirst\n  # my tokens\nsecond\n")
+    server = start_server("--token-file", cli.folder / "tokens")
+    assert "conv3d" in cli("models", "--server", server.address, "--token-file", "tokens")
+    with grpc.insecure_channel(server.address) as channel:
+        ask = channel.unary_unary("/cuboid.v1.Inference/ListModels")
+        for token in ("first", "second"):
+            assert b"conv3d" in ask(b"", metadata=[("authorization", f"Bearer {token}")])
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            ask(b"", metadata=[("authorization", "Bearer # my tokens")])

@@ -11,7 +11,7 @@ using Saving = Operator::Saving;
 
 // A network's deep layers have most of its weights and little of its work, and a large tile makes
 // their weights eight times larger. Smaller tiles there save much for a few percent of the time.
-constexpr double kShareOfTimeForLighterWeights = 0.05;
+constexpr double kShareOfTimeForLighterWeights = 0.08;
 constexpr int64_t kHeavyWeightBytes = int64_t{1} << 20;
 constexpr int64_t kHeavyProgramBytes = int64_t{64} << 20;
 

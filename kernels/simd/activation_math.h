@@ -42,9 +42,9 @@ HWY_INLINE SplitExp SplitExponential(Vector x) {
           hn::MulAdd(series * r, r, r)};
 }
 
-// For x < 87.
+// For |x| < 87.
 HWY_INLINE Vector ExpMinusOne(Vector x) {
-  const SplitExp e = SplitExponential(AtLeast(x, -30));
+  const SplitExp e = SplitExponential(x);
   return hn::MulAdd(e.power, e.fraction, e.power - Splat(1));
 }
 
@@ -80,12 +80,13 @@ HWY_INLINE Vector Activate(Vector x, Vector slope, float alpha, float beta) {
   } else if constexpr (kKind == Kind::kClip) {
     return AtMost(AtLeast(x, alpha), beta);
   } else if constexpr (kKind == Kind::kElu) {
-    // Positive lanes are discarded, so they may overflow.
-    return hn::IfThenElse(hn::Lt(x, Zeros()), Splat(alpha) * ExpMinusOne(x), x);
+    // Positive and NaN lanes are discarded, so they may overflow or be lost.
+    return hn::IfThenElse(hn::Lt(x, Zeros()), Splat(alpha) * ExpMinusOne(hn::Max(x, Splat(-30))),
+                          x);
   } else if constexpr (kKind == Kind::kSigmoid) {
     return Logistic(x);
   } else if constexpr (kKind == Kind::kTanh) {
-    const Vector e = ExpMinusOne(AtMost(x + x, 30));
+    const Vector e = ExpMinusOne(AtMost(AtLeast(x + x, -30), 30));
     return e / (e + Splat(2));
   } else if constexpr (kKind == Kind::kGelu) {
     const Vector half = x * Splat(0.5F);

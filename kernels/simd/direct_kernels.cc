@@ -206,7 +206,7 @@ Panel MakePanel(const WindowRegion& region, int64_t input_channels, int64_t tap_
   panel.weights = weights;
   panel.is_simple = !plane.residual.data && !plane.late_residual.data &&
                     plane.activation.kind <= Activation::Kind::kLeakyRelu;
-  for (int64_t c = 0; c < channels.size(); c += kLanes) {
+  for (int64_t c = 0; c < std::min(channels.size(), std::ssize(panel.scale)); c += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, channels.size() - c);
     const int64_t at = channels.begin + c;
     StoreVector(plane.scale ? LoadFirst(plane.scale + at, lanes) : Splat(1), panel.scale + c);

@@ -166,6 +166,9 @@ constexpr auto TilesByOutputs(std::integer_sequence<int, kIndices...> /*indices*
 
 void Convolve(const NarrowRow& row, const OutputPlane& plane) {
   constexpr auto kOutputCounts = std::make_integer_sequence<int, kMaxOutputs>();
+  // One or two outputs need more vectors to hide the latency of their sums.
+  static constexpr auto kDouble =
+      TilesByOutputs<2 * kMaxVectors>(std::make_integer_sequence<int, 2>());
   static constexpr auto kWide = TilesByOutputs<kMaxVectors>(kOutputCounts);
   static constexpr auto kHalf = TilesByOutputs<kMaxVectors / 2>(kOutputCounts);
   static constexpr auto kSingle = TilesByOutputs<1>(kOutputCounts);
@@ -178,6 +181,7 @@ void Convolve(const NarrowRow& row, const OutputPlane& plane) {
         tiles[channels.size() - 1](row, plane, channels.begin, voxel);
       }
     };
+    if (channels.size() <= std::ssize(kDouble)) cover(kDouble, int64_t{2} * kMaxVectors);
     cover(kWide, kMaxVectors);
     cover(kHalf, kMaxVectors / 2);
     cover(kSingle, 1);

@@ -77,7 +77,7 @@ class WinogradConv : public Operator {
   }
 
   int64_t ScratchBytes(int threads) const override {
-    const int64_t team_tiles = std::min(kTeamBlockTiles, all_tiles_);
+    const int64_t team_tiles = std::min({kTeamBlockTiles, all_tiles_, MostTeamTiles(threads)});
     return direct_->ScratchBytes(threads) +
            std::max(FilterIsHuge() ? 0 : threads * ThreadBlockBytes(),
                     RoundUp((input_vectors_ + output_vectors_) * team_tiles * tile_floats_ * 4,
@@ -102,7 +102,7 @@ class WinogradConv : public Operator {
     const Range tiles = {FirstTileOf(arguments.planes.begin), FirstTileOf(arguments.planes.end)};
     std::byte* buffer = arguments.scratch + direct_->ScratchBytes(arguments.team.threads);
     // Both ways do the same arithmetic, so the choice may depend on the team.
-    if (FilterIsHuge() || tiles.size() < arguments.team.threads * int64_t{kernels_.tile_rows} / 2) {
+    if (tiles.size() <= MostTeamTiles(arguments.team.threads)) {
       RunAsTeam(arguments, tiles, reinterpret_cast<float*>(buffer));
     } else {
       RunByThread(arguments, tiles, buffer);
@@ -126,6 +126,11 @@ class WinogradConv : public Operator {
   };
 
   bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / 2; }
+
+  // A slab with more tiles than this is dealt out to the threads.
+  int64_t MostTeamTiles(int threads) const {
+    return FilterIsHuge() ? all_tiles_ : threads * int64_t{kernels_.tile_rows} / 2 - 1;
+  }
 
   int64_t ThreadBlockTiles() const {
     const int64_t tile_bytes =

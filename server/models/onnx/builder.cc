@@ -176,8 +176,10 @@ Value Builder::Transpose(const Value& value, const AxisOrder& permutation) {
 }
 
 Value Builder::Cast(const Value& value, DataType type) {
-  if (value.type == type) return value;
-  Value result = value.With(graph_.Add(PlanCast(graph_.spec(value.id), type), {value.id}));
+  Value result = value;
+  // Weights may be held in a wider type than their own.
+  const TensorSpec held = graph_.spec(value.id);
+  if (held.type != type) result.id = graph_.Add(PlanCast(held, type), {value.id});
   result.type = type;
   return result;
 }

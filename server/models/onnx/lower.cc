@@ -176,7 +176,9 @@ class Lowering {
   const Value& Find(const std::string& name) {
     if (const auto found = values_.find(name); found != values_.end()) return found->second;
     const Weights& weights = network_.weights.at(name);
-    return values_[name] = builder_.Constant(weights.tensor, weights.shape);
+    Value& value = values_[name] = builder_.Constant(weights.tensor, weights.shape);
+    value.type = weights.type;
+    return value;
   }
 
   void AddNode(const NetworkNode& node) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/graph/layers.h"
+#include "kernels/ops/generic/tiles.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {
@@ -82,10 +83,17 @@ Values Conv(const Call& call) {
     options.window.padding =
         TransposedPadding(call, options.window, VolumeShape(x.shape), filter_shape);
   }
+  Require(w.type == x.type, "the filter is ", w.type, ", but the input is ", x.type);
+  Require(!call.Has(2) || call[2].type == x.type, "the bias must be ", x.type, ", as the input is");
+  const auto wide = [&](const Value& value) {
+    return IsFloat(x.type) ? builder.Cast(value, ComputeType(x.type)) : value;
+  };
+  const ValueId input = wide(builder.WrapVolume(volume, x.rank())).id;
   const ValueId filter =
-      graph.AddReshape(builder.Sequenced(w, IdentityOrder(w.shape.size())), filter_shape);
-  const auto bias = call.Has(2) ? std::optional(builder.Plain(call[2])) : std::nullopt;
-  return {builder.WrapVolume(AddConv(graph, volume, filter, bias, options), x.rank())};
+      graph.AddReshape(builder.Sequenced(wide(w), IdentityOrder(w.shape.size())), filter_shape);
+  const auto bias = call.Has(2) ? std::optional(builder.Plain(wide(call[2]))) : std::nullopt;
+  const ValueId sums = AddConv(graph, input, filter, bias, options);
+  return {builder.Cast(builder.WrapVolume(sums, x.rank()), x.type)};
 }
 
 template <PoolOptions::Kind kKind>

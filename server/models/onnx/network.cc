@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "kernels/base/status.h"
+#include "kernels/ops/cast.h"
 #include "server/models/onnx/builder.h"
 #include "server/models/onnx/rules.h"
 #include "server/models/onnx/side_file.h"
@@ -82,6 +83,18 @@ NetworkPort ReadPort(const onnx::ValueInfoProto& info, std::string_view role) {
   });
 }
 
+// Whether the node's rule does nothing with this input before casting it.
+bool Widens(const NetworkNode& node, size_t input) {
+  return IsFilter(node, input) || node.op == "Cast" || node.op == "MatMul" ||
+         (node.op == "Gemm" && input == 1);
+}
+
+ConstantPtr Widened(const ConstantPtr& tensor) {
+  Graph graph(Machine::Host());
+  const ValueId narrow = graph.AddConstant(tensor);
+  return graph.constant(graph.Add(PlanCast(tensor->spec(), DataType::kFp32), {narrow}));
+}
+
 class Reader {
  public:
   Reader(std::filesystem::path folder, int64_t max_bytes)
@@ -100,6 +113,7 @@ class Reader {
     for (const auto& output : graph.output()) {
       network_.outputs.push_back(ReadPort(output, "output"));
       Require(needed_.insert(output.name()).second, "two outputs are named '", output.name(), "'");
+      read_as_stored_.insert(output.name());
     }
     // Backwards, so that whatever no output depends on is left out.
     for (int i = graph.node_size(); i-- > 0;) ReadNode(*graph.mutable_node(i));
@@ -145,6 +159,10 @@ class Reader {
       if (node.op == "Identity" && filters_.contains(node.outputs[0])) {
         filters_.insert(node.inputs[0]);
       }
+      const bool passes_on = node.op == "Identity" && !read_as_stored_.contains(node.outputs[0]);
+      for (size_t i = 0; i < node.inputs.size(); ++i) {
+        if (!passes_on && !Widens(node, i)) read_as_stored_.insert(node.inputs[i]);
+      }
       Spend(sizeof node + proto.ByteSizeLong());
       network_.nodes.push_back(std::move(node));
     });
@@ -170,8 +188,14 @@ class Reader {
   // Takes the message away, so that each tensor's bytes are freed as soon as they are copied.
   void AddWeights(const std::string& name, TensorProto&& message) {
     const TensorProto proto = std::move(message);
-    Require(network_.weights.emplace(name, ReadTensor(proto, filters_.contains(name))).second,
-            "the name '", name, "' is defined twice");
+    Weights weights = ReadTensor(proto, filters_.contains(name));
+    const bool is_half = weights.type == DataType::kFp16 || weights.type == DataType::kBf16;
+    if (is_half && !read_as_stored_.contains(name)) {
+      Spend(weights.tensor->spec().bytes());
+      weights.tensor = Widened(weights.tensor);
+    }
+    Require(network_.weights.emplace(name, std::move(weights)).second, "the name '", name,
+            "' is defined twice");
   }
 
   Weights ReadTensor(const TensorProto& proto, bool is_filter) {
@@ -180,7 +204,7 @@ class Reader {
     const TensorSpec spec = {DataTypeFromOnnx(proto.data_type()),
                              is_filter ? FilterShape(shape) : shape};
     Spend(spec.bytes());
-    return {shape, std::make_shared<Tensor>(ReadElements(proto, spec))};
+    return {spec.type, shape, std::make_shared<Tensor>(ReadElements(proto, spec))};
   }
 
   Tensor ReadElements(const TensorProto& proto, const TensorSpec& spec) const {
@@ -245,6 +269,7 @@ class Reader {
   Network network_;
   std::set<std::string> needed_;
   std::set<std::string> filters_;
+  std::set<std::string> read_as_stored_;
   std::set<std::string> unused_weights_;
 };
 

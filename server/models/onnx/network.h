@@ -44,8 +44,10 @@ struct NetworkPort {
 };
 
 struct Weights {
+  DataType type = DataType::kFp32;
   Shape shape;
-  // A filter of one or two spatial axes is kept with three, as the convolutions take it.
+  // A filter of one or two spatial axes is kept with three, as the convolutions take it. FP16
+  // and BF16 weights that every reader would widen are kept as FP32, for all plans to share.
   ConstantPtr tensor;
 };
 

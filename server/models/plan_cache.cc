@@ -59,46 +59,96 @@ std::string KeyOf(const Model& model, const PlanRequest& request) {
 
 }  // namespace
 
+struct PlanCache::Entry {
+  enum class State { kLent, kIdle, kDropped };
+
+  const Model* model;
+  std::string key;
+  PlanPtr plan;
+  int64_t bytes;
+  State state = State::kLent;
+  std::weak_ptr<Loan> loan;
+};
+
+// All who hold a plan at one time share one of these.
+struct PlanCache::Loan {
+  ~Loan() {
+    if (cache) cache->TakeBack(*entry);
+  }
+  std::shared_ptr<PlanCache> cache;
+  std::shared_ptr<Entry> entry;
+};
+
 PlanPtr PlanCache::Get(const Model& model, const PlanRequest& request, const Team& team) {
   std::string key = KeyOf(model, request);
   {
     const std::lock_guard lock(mutex_);
-    if (const auto found = by_key_.find(key); found != by_key_.end()) {
-      entries_.splice(entries_.begin(), entries_, found->second);
-      return found->second->plan;
-    }
+    const auto found = by_key_.find(key);
+    if (found != by_key_.end()) return LendLocked(found->second);
   }
 
   // Planning holds no lock, so that a slow plan delays nobody else.
-  PlanPtr plan = model.PlanFor(request, team);
+  const PlanPtr plan = model.PlanFor(request, team);
   const int64_t bytes = plan->info().resident_bytes + std::ssize(key);
-  if (bytes > max_bytes_) return plan;
 
-  Entries dropped;
   const std::lock_guard lock(mutex_);
-  if (const auto found = by_key_.find(key); found != by_key_.end()) return found->second->plan;
-  entries_.push_front({&model, std::move(key), plan, bytes});
-  by_key_.emplace(entries_.front().key, entries_.begin());
-  bytes_ += bytes;
-  while (bytes_ > max_bytes_ || std::ssize(entries_) > max_entries_) {
-    DropLocked(std::prev(entries_.end()), dropped);
-  }
-  return plan;
+  const auto found = by_key_.find(key);
+  if (found != by_key_.end()) return LendLocked(found->second);
+  lent_.push_front(std::make_shared<Entry>(Entry{&model, std::move(key), plan, bytes}));
+  by_key_.emplace(lent_.front()->key, lent_.begin());
+  return LendLocked(lent_.begin());
 }
 
 void PlanCache::Forget(const Model& model) {
   Entries dropped;
   const std::lock_guard lock(mutex_);
-  for (auto next = entries_.begin(); next != entries_.end();) {
-    const auto entry = next++;
-    if (entry->model == &model) DropLocked(entry, dropped);
+  for (Entries* entries : {&lent_, &idle_}) {
+    for (auto next = entries->begin(); next != entries->end();) {
+      const auto position = next++;
+      if ((*position)->model == &model) DropLocked(position, dropped);
+    }
   }
 }
 
-void PlanCache::DropLocked(Entries::iterator entry, Entries& dropped) {
-  by_key_.erase(entry->key);
-  bytes_ -= entry->bytes;
-  dropped.splice(dropped.end(), entries_, entry);
+PlanPtr PlanCache::LendLocked(Entries::iterator position) {
+  Entry& entry = **position;
+  std::shared_ptr<Loan> loan = entry.loan.lock();
+  if (!loan) {
+    entry.loan = loan = std::make_shared<Loan>();
+    loan->cache = shared_from_this();
+    loan->entry = *position;
+  }
+  if (std::exchange(entry.state, Entry::State::kLent) == Entry::State::kIdle) {
+    bytes_ -= entry.bytes;
+    lent_.splice(lent_.begin(), idle_, position);
+  }
+  return {loan, entry.plan.get()};
+}
+
+void PlanCache::TakeBack(Entry& entry) {
+  Entries dropped;
+  const std::lock_guard lock(mutex_);
+  // Another loan may have begun, and even ended, since this one did.
+  if (entry.state != Entry::State::kLent || !entry.loan.expired()) return;
+  const Entries::iterator position = by_key_.at(entry.key);
+  if (entry.bytes > max_bytes_) return DropLocked(position, dropped);
+  entry.state = Entry::State::kIdle;
+  idle_.splice(idle_.begin(), lent_, position);
+  int64_t bytes = bytes_ + entry.bytes;
+  // The scheduler reads the total at any time, and must never see it above the limit.
+  while (!idle_.empty() && (bytes > max_bytes_ || std::ssize(idle_) > max_entries_)) {
+    bytes -= idle_.back()->bytes;
+    DropLocked(std::prev(idle_.end()), dropped);
+  }
+  bytes_ = bytes;
+}
+
+void PlanCache::DropLocked(Entries::iterator position, Entries& dropped) {
+  Entry& entry = **position;
+  const bool idle = std::exchange(entry.state, Entry::State::kDropped) == Entry::State::kIdle;
+  by_key_.erase(entry.key);
+  if (idle) bytes_ -= entry.bytes;
+  dropped.splice(dropped.end(), idle ? idle_ : lent_, position);
 }
 
 }  // namespace cuboid

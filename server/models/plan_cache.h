@@ -14,8 +14,9 @@
 
 namespace cuboid {
 
-// Thread-safe. It forgets the least recently used plans first.
-class PlanCache {
+// Thread-safe. A plan is lent while any caller holds it, and its memory is then theirs to count.
+// Afterwards it is idle, and the limits apply: the least recently used are forgotten first.
+class PlanCache : public std::enable_shared_from_this<PlanCache> {
  public:
   PlanCache(int64_t max_bytes, int64_t max_entries)
       : max_bytes_(max_bytes), max_entries_(max_entries) {}
@@ -28,25 +29,25 @@ class PlanCache {
   // Must be called before a model that Get has seen is destroyed.
   void Forget(const Model& model);
 
+  // What the idle plans hold.
   int64_t bytes() const { return bytes_; }
 
  private:
-  struct Entry {
-    const Model* model;
-    std::string key;
-    PlanPtr plan;
-    int64_t bytes;
-  };
-  using Entries = std::list<Entry>;
+  struct Entry;
+  struct Loan;
+  using Entries = std::list<std::shared_ptr<Entry>>;
 
+  PlanPtr LendLocked(Entries::iterator position);
+  void TakeBack(Entry& entry);
   // Moves the entry to `dropped`, for the caller to free outside the lock.
-  void DropLocked(Entries::iterator entry, Entries& dropped);
+  void DropLocked(Entries::iterator position, Entries& dropped);
 
   int64_t max_bytes_;
   int64_t max_entries_;
   std::mutex mutex_;
   std::atomic<int64_t> bytes_ = 0;
-  Entries entries_;  // Most recently used first.
+  Entries lent_;
+  Entries idle_;  // Most recently used first.
   std::unordered_map<std::string_view, Entries::iterator> by_key_;
 };
 

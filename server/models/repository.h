@@ -27,7 +27,7 @@ struct RepositoryOptions {
   // Empty for the built-in operators alone.
   std::filesystem::path directory;
   Machine machine = Machine::Host();
-  // Bounds on the one cache that holds the plans of all models.
+  // Bounds on the one cache that holds the idle plans of all models.
   int64_t plan_cache_bytes = int64_t{64} << 20;
   int64_t plan_cache_entries = 256;
   // A model is refused if its weights would take those of all models past this.
@@ -74,7 +74,7 @@ class Repository {
   // INVALID_ARGUMENT for a built-in operator.
   void Unload(const std::string& name);
 
-  // The weights of every model that is loaded or still held by a request, and the cached plans.
+  // The weights of every model that is loaded or still held by a request, and the idle plans.
   int64_t resident_bytes() const;
 
  private:

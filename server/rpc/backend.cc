@@ -57,7 +57,7 @@ class DiskTask final : public Task {
     } catch (const std::exception& error) {
       call_->Finish(AsError(error));
     }
-    return {Next::kFinished};
+    return {Next::kSucceeded};
   }
 
  private:

@@ -27,6 +27,8 @@ class Call {
 
   // The value of a request header, or an empty string.
   virtual std::string Header(const char* name) const = 0;
+  // The greatest time point if the client set none.
+  virtual Clock::time_point deadline() const = 0;
 };
 
 // Serves one call. These run on the call's network thread and must not block. An Error thrown by

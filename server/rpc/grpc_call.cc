@@ -167,6 +167,11 @@ std::string GrpcCall::Header(const char* name) const {
   return {found->second.data(), found->second.size()};
 }
 
+Clock::time_point GrpcCall::deadline() const {
+  const auto left = context_.deadline() - std::chrono::system_clock::now();
+  return left > std::chrono::years(1) ? Clock::time_point::max() : Clock::now() + left;
+}
+
 void GrpcCall::Send(std::optional<Outgoing> message, std::optional<grpc::Status> status) {
   std::unique_lock lock(mutex_);
   if (is_done_ || status_) return;

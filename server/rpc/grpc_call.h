@@ -58,6 +58,7 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   void WriteAndFinish(Outgoing message) override;
   void Finish(const Error& status) override;
   std::string Header(const char* name) const override;
+  Clock::time_point deadline() const override;
 
  private:
   template <typename Action>

@@ -73,6 +73,7 @@ class InferenceHandler : public Handler,
     JobRequest job = std::move(request_.job);
     job.model = backend_.repository.Find(request_.model, request_.version);
     job.max_reply_bytes = std::min(backend_.max_message_bytes, kMaxReplyBytes);
+    job.deadline = call_->deadline();
     model_ = {job.model->description().name, job.model->description().version};
     job_ = Job::Submit(backend_.engine, std::move(job), shared_from_this());
     jobless_ = false;

@@ -34,8 +34,9 @@ class Gauges final : public prometheus::Collectable {
     add("cuboid_active_requests", "Requests that run or wait for their client.", load.active);
     add("cuboid_memory_limit_bytes", "The limit on the process.", engine_.memory().limit);
     add("cuboid_memory_resident_bytes", "What the process has in RAM.", ResidentBytes());
-    add("cuboid_memory_reserved_bytes", "Set aside for requests.", load.reserved_bytes);
-    add("cuboid_memory_model_bytes", "Held by loaded models and cached plans.",
+    add("cuboid_memory_reserved_bytes", "Set aside for requests and their plans.",
+        load.reserved_bytes);
+    add("cuboid_memory_model_bytes", "Held by loaded models and idle plans.",
         engine_.memory().usable - engine_.scheduler().capacity());
     add("cuboid_memory_cached_bytes", "Idle buffers and packed weights.",
         engine_.buffers().idle_bytes() + engine_.weights().bytes());

@@ -30,7 +30,7 @@ struct EngineOptions {
   int threads_per_worker = 1;
   int max_queue = 128;
   MemoryShares memory;
-  // What the loaded models and their plans hold now.
+  // What the loaded models and their idle plans hold now.
   std::function<int64_t()> model_bytes = [] { return int64_t{0}; };
 };
 

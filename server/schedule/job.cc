@@ -10,6 +10,7 @@
 #include "server/schedule/engine.h"
 #include "server/schedule/inbox.h"
 #include "server/schedule/job_plan.h"
+#include "server/schedule/request_kind.h"
 
 namespace cuboid::server {
 namespace {
@@ -37,7 +38,7 @@ class RunningJob final : public Job,
                          public std::enable_shared_from_this<RunningJob> {
  public:
   RunningJob(Engine& engine, JobRequest request, std::shared_ptr<JobObserver> observer)
-      : Task(engine.scheduler()),
+      : Task(engine.scheduler(), DemandOf(request)),
         engine_(engine),
         quick_key_(QuickRequests::KeyOf(request)),
         request_(std::move(request)),
@@ -76,7 +77,7 @@ class RunningJob final : public Job,
     try {
       team.CheckCancelled();
       const Next next = Step(team);
-      if (next.kind != Next::kFinished) return next;
+      if (next.kind != Next::kSucceeded) return next;
       result.plan = job_.plan;
       if (job_.whole) result.whole = WholeOutputs();
     } catch (const std::exception& error) {
@@ -87,7 +88,7 @@ class RunningJob final : public Job,
     result.times = times_;
     engine_.quick_requests().Observe(quick_key_, result);
     std::exchange(observer_, nullptr)->OnFinished(result);
-    return {Next::kFinished};
+    return {result.status.code() == StatusCode::kOk ? Next::kSucceeded : Next::kFailed};
   }
 
   std::byte* Open(int output, const Box& box) override {
@@ -120,9 +121,15 @@ class RunningJob final : public Job,
     if (!job_.plan) {
       const Stopwatch stopwatch(times_.compute);
       job_ = PlanJob(engine_, request_, team);
+      engine_.scheduler().Share(*this, job_.plan.get(), info().resident_bytes);
+      // Idle buffers have to make way even if the job then waits.
+      if (info().resident_bytes >= kChunkBytes) engine_.FitCaches(0);
       return {Next::kWaitForMemory, job_.bytes};
     }
+    if (!job_.whole && !std::exchange(accepted_, true)) Accept();
     if (!execution_) {
+      // Many jobs are accepted while one waits for its upload. They take no buffers until they run.
+      if (!inbox_.drained() && !TakeChunk()) return {Next::kWaitForWake};
       Start(team);
       return {Next::kContinue};
     }
@@ -139,7 +146,7 @@ class RunningJob final : public Job,
       batch_used_ = 0;
       observer_->OnOutput({std::exchange(batch_, {}), Hold({std::move(batch_buffer_)})});
     }
-    return {state_ == Execution::State::kDone ? Next::kFinished : Next::kContinue};
+    return {state_ == Execution::State::kDone ? Next::kSucceeded : Next::kContinue};
   }
 
   void Start(const Team& team) {
@@ -163,7 +170,6 @@ class RunningJob final : public Job,
       execution_ = job_.plan->Start(std::move(bindings));
     }
     engine_.FitCaches(0);
-    if (!job_.whole) Accept();
   }
 
   void Accept() {
@@ -189,7 +195,7 @@ class RunningJob final : public Job,
     if (inline_ports_.empty()) return false;
     const int port = inline_ports_.front();
     const bool in_boxes = info().order_required && port == info().upload_order.back();
-    if (in_boxes && !inbox_.drained()) return false;
+    if (in_boxes && (next_chunk_ || !inbox_.drained())) return false;
     JobInput& input = InputOf(port);
     if (input.unpack) {
       inputs_ = {Borrow(input.spec)};
@@ -217,11 +223,19 @@ class RunningJob final : public Job,
     return true;
   }
 
-  bool FeedChunk(const Team& team) {
+  // Returns whether there is a next chunk.
+  bool TakeChunk() {
+    if (next_chunk_) return true;
     Inbox::Taken taken = inbox_.Take();
     if (taken.wants_more) observer_->OnInputWanted();
-    if (!taken.chunk) return false;
-    const InputChunk& chunk = *taken.chunk;
+    if (taken.chunk) next_chunk_ = std::make_unique<InputChunk>(std::move(*taken.chunk));
+    return next_chunk_ != nullptr;
+  }
+
+  bool FeedChunk(const Team& team) {
+    if (!TakeChunk()) return false;
+    const InputChunk chunk = std::move(*next_chunk_);
+    next_chunk_.reset();
     std::byte* const data = Staging(BoxBytes(specs_[chunk.input], chunk.box));
     UnpackTimed(team, chunk.unpack, data);
     const auto& inputs = job_.request_input;
@@ -270,6 +284,7 @@ class RunningJob final : public Job,
   void ReleaseAllButResults() {
     execution_.reset();
     inbox_.Discard();
+    next_chunk_.reset();
     inputs_.clear();
     outputs_.clear();
     staging_.reset();
@@ -291,6 +306,8 @@ class RunningJob final : public Job,
   std::shared_ptr<JobObserver> observer_;
   JobPlan job_;
   JobTimes times_;
+  bool accepted_ = false;
+  std::unique_ptr<InputChunk> next_chunk_;
   Buffers inputs_;
   Buffers outputs_;
   std::shared_ptr<Buffer> staging_;

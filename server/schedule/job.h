@@ -42,6 +42,7 @@ struct JobRequest {
   Transfer transfer = Transfer::kWhole;
   // The most that the outputs of kWhole may add up to.
   int64_t max_reply_bytes = kMaxSize;
+  Clock::time_point deadline = Clock::time_point::max();
 };
 
 struct InputChunk {
@@ -101,7 +102,8 @@ class Engine;
 // Thread-safe.
 class Job {
  public:
-  // Throws RESOURCE_EXHAUSTED if the job cannot even wait. Any later failure goes to the observer.
+  // Throws RESOURCE_EXHAUSTED if the job cannot even wait, or would miss its deadline. Any later
+  // failure goes to the observer.
   static std::shared_ptr<Job> Submit(Engine& engine, JobRequest request,
                                      std::shared_ptr<JobObserver> observer);
   virtual ~Job() = default;

@@ -23,6 +23,8 @@ int64_t OutputBytes(const PlanInfo& info) {
   return bytes;
 }
 
+int64_t TotalBytes(const JobPlan& job) { return job.bytes + job.plan->info().resident_bytes; }
+
 class Planner {
  public:
   Planner(Engine& engine, const JobRequest& request, const Team& team)
@@ -54,7 +56,7 @@ class Planner {
     return Chunked();
   }
 
-  bool Fits(const JobPlan& job) const { return job.bytes <= engine_.scheduler().capacity(); }
+  bool Fits(const JobPlan& job) const { return TotalBytes(job) <= engine_.scheduler().capacity(); }
 
  private:
   PlanPtr Ask(Transfer transfer, int64_t other_bytes) {
@@ -65,18 +67,25 @@ class Planner {
 
   int64_t HeldBytes() const { return kCallBytes + request_.message_bytes + inline_bytes_; }
 
+  // The first budget could not allow for the outputs or the plan itself, whose sizes were unknown.
+  void Settle(JobPlan& job, Transfer transfer, int64_t other_bytes) {
+    job.bytes = other_bytes + job.plan->info().memory_bytes;
+    const int64_t besides = other_bytes + job.plan->info().resident_bytes;
+    if (Fits(job) || besides >= engine_.scheduler().capacity() ||
+        engine_.PlanBudget(besides) >= question_.options.memory_budget) {
+      return;
+    }
+    job.plan.reset();
+    job.plan = Ask(transfer, besides);
+    job.bytes = other_bytes + job.plan->info().memory_bytes;
+  }
+
   JobPlan Whole() {
     JobPlan job = {.plan = Ask(Transfer::kWhole, HeldBytes()), .whole = true};
     for (const Port& port : job.plan->info().outputs) {
       job.result_bytes = CheckedAdd(job.result_bytes, Footprint(port.spec));
     }
-    const int64_t other_bytes = HeldBytes() + job.result_bytes;
-    job.bytes = other_bytes + job.plan->info().memory_bytes;
-    // The first budget could not allow for the outputs, whose size was unknown.
-    if (!Fits(job) && other_bytes < engine_.scheduler().capacity()) {
-      job.plan = Ask(Transfer::kWhole, other_bytes);
-      job.bytes = other_bytes + job.plan->info().memory_bytes;
-    }
+    Settle(job, Transfer::kWhole, HeldBytes() + job.result_bytes);
     return job;
   }
 
@@ -86,7 +95,7 @@ class Planner {
     JobPlan job = {.plan = Ask(request_.transfer, held + kMaxBatchesOut * kChunkBytes)};
     job.batch_bytes = std::min(kChunkBytes, OutputBytes(job.plan->info()));
     job.result_bytes = kMaxBatchesOut * job.batch_bytes;
-    job.bytes = held + job.result_bytes + job.plan->info().memory_bytes;
+    Settle(job, request_.transfer, held + job.result_bytes);
     return job;
   }
 
@@ -126,7 +135,7 @@ JobPlan PlanJob(Engine& engine, const JobRequest& request, const Team& team) {
          "The streaming API, cuboid.v1.Inference/Run, has no such limit");
   }
   if (!planner.Fits(job)) {
-    Fail(StatusCode::kResourceExhausted, "the request needs ", ReadableBytes(job.bytes),
+    Fail(StatusCode::kResourceExhausted, "the request needs ", ReadableBytes(TotalBytes(job)),
          " of memory, and the server has ", ReadableBytes(engine.scheduler().capacity()),
          " for requests under its limit of ", ReadableBytes(engine.memory().limit), ". ",
          Advice(request, job));

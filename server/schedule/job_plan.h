@@ -19,7 +19,8 @@ struct JobPlan {
   std::vector<int> request_input;
   // The room that one batch of a chunked transfer needs.
   int64_t batch_bytes = 0;
-  // Everything: the plan's memory, the request's message, and tensors or chunks in transit.
+  // The execution's memory, the request's message, and tensors or chunks in transit. The plan
+  // itself is left out, because jobs share it.
   int64_t bytes = 0;
   // The part of that which results may still hold after the job has finished.
   int64_t result_bytes = 0;

@@ -5,16 +5,16 @@
 #include <algorithm>
 #include <array>
 #include <iomanip>
+#include <set>
 #include <utility>
 
 namespace cuboid::server {
 namespace {
 
-// Long enough for a task to make use of the caches that it warms.
-constexpr auto kQuantum = std::chrono::milliseconds(10);
 constexpr auto kQuickQuantum = std::chrono::microseconds(200);
 constexpr auto kIdleAfter = std::chrono::minutes(1);
-// A request this small may wait even when all memory is reserved: the transport's share covers it.
+// A message or a plan this small may wait even when all memory is reserved: the transport's share
+// covers it.
 constexpr int64_t kAlwaysHeld = int64_t{64} << 10;
 
 Error QueueFull(int max_queue) {
@@ -28,6 +28,10 @@ Error NoRoomToWait(int64_t bytes, int64_t reserved, int64_t capacity) {
           StrCat("the server is busy and has no room for this request's ", ReadableBytes(bytes),
                  ": ", ReadableBytes(reserved), " of ", ReadableBytes(capacity),
                  " are in use; retry later, or raise --memory-limit")};
+}
+
+int64_t Milliseconds(Clock::duration time) {
+  return std::max<int64_t>(std::chrono::ceil<std::chrono::milliseconds>(time).count(), 0);
 }
 
 }  // namespace
@@ -51,7 +55,8 @@ Error AsError(const std::exception& exception) {
 
 Task::~Task() { scheduler_.KeepOnly(*this, 0); }
 
-Scheduler::Scheduler(SchedulerOptions options) : options_(std::move(options)) {
+Scheduler::Scheduler(SchedulerOptions options)
+    : options_(std::move(options)), queue_(options_.workers) {
   for (int i = 0; i < options_.workers; ++i) workers_.emplace_back([this] { Work(); });
 }
 
@@ -78,14 +83,19 @@ void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quic
     if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > capacity()) {
       throw NoRoomToWait(held_bytes, reserved_, capacity());
     }
-    ReserveLocked(*task, held_bytes);
     task->queued_since_ = Clock::now();
+    queue_.Add(task->ticket_);
+    if (const std::optional<Error> late = LatenessLocked(*task, task->queued_since_)) {
+      queue_.Remove(task->ticket_, RunQueue::Ending::kOther);
+      throw Error(*late);
+    }
+    ReserveLocked(*task, held_bytes);
     MakeReadyLocked(*task);
     Task* const key = task.get();
     tasks_.emplace(key, std::move(task));
-    if (quick && ready_.size() == 1) {
+    if (quick && queue_.ready() == 1) {
       RunNext(lock, 1, kQuickQuantum);
-      if (ready_.empty()) return;
+      if (queue_.ready() == 0) return;
     }
   }
   work_available_.notify_one();
@@ -115,21 +125,41 @@ bool Scheduler::TryReserve(Task& task, int64_t bytes) {
   return true;
 }
 
+void Scheduler::Share(Task& task, const void* object, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (!sharers_.contains(object)) {
+    if (bytes > kAlwaysHeld && reserved_ + bytes > capacity()) {
+      throw NoRoomToWait(bytes, reserved_, capacity());
+    }
+    reserved_ += bytes;
+  }
+  ++sharers_[object];
+  task.shared_ = object;
+  task.shared_bytes_ = bytes;
+}
+
 void Scheduler::KeepOnly(Task& task, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
+  if (const void* const object = std::exchange(task.shared_, nullptr)) {
+    if (task.jumped_queue_) reserved_by_jumpers_ -= task.shared_bytes_;
+    if (--sharers_[object] == 0) {
+      sharers_.erase(object);
+      reserved_ -= task.shared_bytes_;
+    }
+  }
   ReserveLocked(task, std::min(task.reserved_, bytes));
   AdmitLocked();
 }
 
 Scheduler::Load Scheduler::load() const {
   const std::scoped_lock lock(mutex_);
-  const int64_t queued = std::ssize(ready_) + std::ssize(waiting_);
+  const int64_t queued = queue_.ready() + std::ssize(waiting_);
   return {.queued = queued, .active = std::ssize(tasks_) - queued, .reserved_bytes = reserved_};
 }
 
 void Scheduler::Work() {
   pthread_setname_np(pthread_self(), "cuboid-worker");
-  const auto has_work = [this] { return stopping_ || !ready_.empty(); };
+  const auto has_work = [this] { return stopping_ || queue_.ready() > 0; };
   std::unique_lock lock(mutex_);
   while (true) {
     if (!work_available_.wait_for(lock, kIdleAfter, has_work)) {
@@ -140,30 +170,34 @@ void Scheduler::Work() {
       }
       work_available_.wait(lock, has_work);
     }
-    if (ready_.empty()) return;
+    if (queue_.ready() == 0) return;
     RunNext(lock, options_.threads_per_worker, kQuantum);
   }
 }
 
 void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum) {
-  Task& task = *ready_.begin()->second;
-  ready_.erase(ready_.begin());
+  Task& task = *queue_.Pop().task;
   const Clock::time_point start = Clock::now();
   task.state_ = Task::State::kRunning;
   task.woken_ = false;
   task.time_queued_ += start - task.queued_since_;
-  virtual_time_ = std::max(virtual_time_, task.virtual_time_);
+  if (!task.cancelled_) {
+    if (const std::optional<Error> late = LatenessLocked(task, start)) CancelLocked(task, *late);
+  }
   ++running_;
   lock.unlock();
   const Task::Next next = RunTurn(task, threads, quantum);
   lock.lock();
   task.queued_since_ = Clock::now();
-  const Clock::duration spent = task.queued_since_ - start;
-  task.virtual_time_ += spent;
-  virtual_time_ += spent / (running_ + std::ssize(ready_));
+  queue_.EndTurn(task.ticket_, task.queued_since_ - start);
   --running_;
 
-  if (next.kind == Task::Next::kFinished) {
+  if (next.kind == Task::Next::kSucceeded || next.kind == Task::Next::kFailed) {
+    using enum RunQueue::Ending;
+    const bool expired =
+        task.cancelled_ && task.cancellation_->code() == StatusCode::kDeadlineExceeded;
+    const RunQueue::Ending failure = expired ? kExpired : kOther;
+    queue_.Remove(task.ticket_, next.kind == Task::Next::kSucceeded ? kSucceeded : failure);
     task.state_ = Task::State::kFinished;
     std::shared_ptr<Task> finished = std::move(tasks_.extract(&task).mapped());
     lock.unlock();
@@ -176,6 +210,7 @@ void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::
     WaitForMemoryLocked(task, next.bytes);
   } else {
     task.state_ = Task::State::kAsleep;
+    task.ticket_.asleep = true;
   }
 }
 
@@ -197,32 +232,36 @@ Task::Next Scheduler::RunTurn(Task& task, int threads, Clock::duration quantum) 
 }
 
 void Scheduler::RequireRoomLocked() const {
-  const int64_t wanting = running_ + std::ssize(ready_) + std::ssize(waiting_);
+  const int64_t wanting = running_ + queue_.ready() + std::ssize(waiting_);
   if (wanting >= int64_t{options_.workers} + options_.max_queue) {
     throw QueueFull(options_.max_queue);
   }
 }
 
-// A task that is new, or has slept, starts level with the others: it runs soon, without any
-// credit for the time that it was away.
+std::optional<Error> Scheduler::LatenessLocked(const Task& task, Clock::time_point now) {
+  const std::optional<Clock::duration> needed = queue_.WouldBeLate(task.ticket_, now);
+  if (!needed) return std::nullopt;
+  return Error(StatusCode::kResourceExhausted,
+               StrCat("the server is busy and would miss this request's deadline: it needs about ",
+                      Milliseconds(*needed), " ms with the work ahead of it, and ",
+                      Milliseconds(task.ticket_.demand.deadline - now),
+                      " ms are left; retry later, or allow more time"));
+}
+
 void Scheduler::MakeReadyLocked(Task& task) {
   task.state_ = Task::State::kReady;
-  task.virtual_time_ = std::max(task.virtual_time_, virtual_time_ - kQuantum);
-  if (task.cancelled_) task.virtual_time_ = {};
-  ready_.emplace(task.virtual_time_, &task);
+  queue_.Push(task.ticket_, /*urgent=*/task.cancelled_);
 }
 
 void Scheduler::CancelLocked(Task& task, const Error& reason) {
   if (task.cancelled_) return;
   task.cancellation_ = std::make_unique<Error>(reason);
   task.cancelled_ = true;
-  if (task.state_ == Task::State::kReady) {
-    std::erase_if(ready_, [&](const auto& entry) { return entry.second == &task; });
-  } else if (task.state_ == Task::State::kWaitingForMemory) {
+  if (task.state_ == Task::State::kWaitingForMemory) {
     waiting_.remove(&task);
   } else if (task.state_ == Task::State::kAsleep) {
     task.queued_since_ = Clock::now();
-  } else {
+  } else if (task.state_ != Task::State::kReady) {
     return;
   }
   MakeReadyLocked(task);
@@ -244,31 +283,35 @@ void Scheduler::WaitForMemoryLocked(Task& task, int64_t bytes) {
 void Scheduler::AdmitLocked() {
   if (waiting_.empty()) return;
   const int64_t room = capacity();
+  const auto needs = [](const Task& task) { return task.wanted_ + task.shared_bytes_; };
   for (auto position = waiting_.begin(); position != waiting_.end();) {
     Task& task = **position;
     const bool jumps = position != waiting_.begin();
     if (reserved_ - task.reserved_ + task.wanted_ > room ||
-        (jumps && reserved_by_jumpers_ + task.wanted_ + waiting_.front()->wanted_ > room)) {
+        (jumps && reserved_by_jumpers_ + needs(task) + needs(*waiting_.front()) > room)) {
       ++position;
       continue;
     }
     ReserveLocked(task, task.wanted_);
     task.jumped_queue_ = jumps;
-    if (jumps) reserved_by_jumpers_ += task.reserved_;
+    if (jumps) reserved_by_jumpers_ += needs(task);
     position = waiting_.erase(position);
     MakeReadyLocked(task);
     work_available_.notify_one();
   }
 
-  // Waiting tasks hold their own messages. The newest go if those would keep the oldest out for
-  // ever, and the oldest itself if a model that was loaded meanwhile has taken its room.
+  // Waiting tasks hold their own messages and plans. The newest go if those would keep the oldest
+  // out for ever, and the oldest itself if a model that was loaded meanwhile has taken its room.
   int64_t committed = 0;
+  std::set<const void*> counted;
   for (auto position = waiting_.begin(); position != waiting_.end();) {
     const bool oldest = position == waiting_.begin();
     Task& task = **position++;
-    const int64_t bytes = oldest ? task.wanted_ : task.reserved_;
+    const int64_t bytes = (oldest ? task.wanted_ : task.reserved_) +
+                          (counted.contains(task.shared_) ? 0 : task.shared_bytes_);
     if (committed + bytes <= room) {
       committed += bytes;
+      counted.insert(task.shared_);
     } else {
       CancelLocked(task, NoRoomToWait(task.wanted_, reserved_, room));
     }

@@ -16,10 +16,9 @@
 
 #include "kernels/base/parallel.h"
 #include "kernels/base/status.h"
+#include "server/schedule/run_queue.h"
 
 namespace cuboid::server {
-
-using Clock = std::chrono::steady_clock;
 
 // For messages: "1.5 MiB".
 std::string ReadableBytes(int64_t bytes);
@@ -33,13 +32,14 @@ class Scheduler;
 class Task {
  public:
   struct Next {
-    enum Kind { kContinue, kWaitForWake, kWaitForMemory, kFinished };
+    enum Kind { kContinue, kWaitForWake, kWaitForMemory, kSucceeded, kFailed };
     Kind kind;
     // For kWaitForMemory: what the task needs in all, including what it holds already.
     int64_t bytes = 0;
   };
 
-  explicit Task(Scheduler& scheduler) : scheduler_(scheduler) {}
+  explicit Task(Scheduler& scheduler, const Demand& demand = {})
+      : scheduler_(scheduler), ticket_{this, demand} {}
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
   virtual ~Task();
@@ -65,7 +65,9 @@ class Task {
   bool jumped_queue_ = false;
   int64_t reserved_ = 0;
   int64_t wanted_ = 0;
-  Clock::duration virtual_time_{};
+  const void* shared_ = nullptr;
+  int64_t shared_bytes_ = 0;
+  RunQueue::Ticket ticket_;
   Clock::time_point queued_since_;
   Clock::duration time_queued_{};
 };
@@ -97,7 +99,8 @@ class Scheduler {
 
   // Throws RESOURCE_EXHAUSTED if the queue is full.
   void RequireRoomInQueue() const;
-  // Queues a task that holds `held_bytes` already, or throws RESOURCE_EXHAUSTED.
+  // Queues a task that holds `held_bytes` already, or throws RESOURCE_EXHAUSTED. One that would
+  // miss its deadline is refused here, or cancelled when its turn comes.
   // A task that is known to be `quick` takes its first turn on the calling thread, alone, if no
   // other is waiting: waking a worker would take longer than the work.
   void Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick = false);
@@ -108,7 +111,10 @@ class Scheduler {
 
   // Adds to the task's reservation if there is room now.
   bool TryReserve(Task& task, int64_t bytes);
-  // Gives back all of the task's reservation beyond `bytes`.
+  // Reserves the memory of an object that other tasks may hold too, once for all of them, or throws
+  // RESOURCE_EXHAUSTED. A task may have one such object.
+  void Share(Task& task, const void* object, int64_t bytes);
+  // Gives back the task's shared object, and all of its own reservation beyond `bytes`.
   void KeepOnly(Task& task, int64_t bytes);
 
   Load load() const;
@@ -120,6 +126,7 @@ class Scheduler {
   void RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum);
   Task::Next RunTurn(Task& task, int threads, Clock::duration quantum);
   void RequireRoomLocked() const;
+  std::optional<Error> LatenessLocked(const Task& task, Clock::time_point now);
   void MakeReadyLocked(Task& task);
   void CancelLocked(Task& task, const Error& reason);
   void WaitForMemoryLocked(Task& task, int64_t bytes);
@@ -130,10 +137,9 @@ class Scheduler {
   mutable std::mutex mutex_;
   std::condition_variable work_available_;
   std::map<Task*, std::shared_ptr<Task>> tasks_;
-  std::multimap<Clock::duration, Task*> ready_;  // By virtual time.
-  std::list<Task*> waiting_;                     // For memory, oldest first.
-  // How long a task would have run by now if it had always been there, sharing equally.
-  Clock::duration virtual_time_{};
+  RunQueue queue_;
+  std::list<Task*> waiting_;  // For memory, oldest first.
+  std::map<const void*, int> sharers_;
   int running_ = 0;
   int64_t reserved_ = 0;
   int64_t reserved_by_jumpers_ = 0;

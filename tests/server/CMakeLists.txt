@@ -1,4 +1,4 @@
-cuboid_test(schedule_test SOURCES schedule_test.cc LIBRARIES cuboid_schedule)
+cuboid_test(schedule_test SOURCES schedule_test.cc run_queue_test.cc LIBRARIES cuboid_schedule)
 
 # The same tests with the scheduler's own files under ThreadSanitizer, which mixes with no other.
 if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)

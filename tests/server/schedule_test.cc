@@ -16,6 +16,7 @@
 #include "server/schedule/engine.h"
 #include "server/schedule/host.h"
 #include "server/schedule/job.h"
+#include "server/schedule/request_kind.h"
 
 namespace cuboid::server {
 namespace {
@@ -27,7 +28,7 @@ constexpr int64_t kElements = 64;
 struct Echo : Model, Plan, std::enable_shared_from_this<Echo> {
   struct Running : Execution {
     Running(const Echo& echo, ChunkSink& sink) : echo(echo), sink(sink) {
-      echo.in_use += echo.plan.memory_bytes;
+      EXPECT_LE(echo.in_use += echo.plan.memory_bytes, 100 * kMiB);
     }
     ~Running() override { echo.in_use -= echo.plan.memory_bytes; }
     State Step(const Team& /*team*/) override {
@@ -66,7 +67,6 @@ struct Echo : Model, Plan, std::enable_shared_from_this<Echo> {
 
 struct Client : JobObserver {
   void OnAccepted(const PlanInfo& /*plan*/, const Uploads& /*uploads*/) override {
-    EXPECT_LE(Echo::in_use, 100 * kMiB);
     accept.set_value();
   }
   void OnOutput(const OutputBatch& batch) override {
@@ -87,6 +87,7 @@ struct Client : JobObserver {
   }
   StatusCode code() const { return status.get().code(); }
 
+  std::shared_ptr<Echo> model;
   std::weak_ptr<Job> job;
   std::promise<void> accept;
   std::future<void> accepted = accept.get_future();
@@ -113,12 +114,20 @@ struct Harness {
     int64_t message_mib = 0;
     bool chunked = false;
     bool endless = false;
+    int64_t plan_mib = 0;
+    // Another request's model, in place of a new one.
+    std::shared_ptr<Echo> model;
+    Clock::time_point deadline = Clock::time_point::max();
   };
 
   std::shared_ptr<Client> Submit(const Work& work) {
-    auto echo = std::make_shared<Echo>();
-    echo->plan.memory_bytes = work.mib * kMiB;
-    echo->endless = work.endless;
+    std::shared_ptr<Echo> echo = work.model;
+    if (!echo) {
+      echo = std::make_shared<Echo>();
+      echo->plan.memory_bytes = work.mib * kMiB;
+      echo->plan.resident_bytes = work.plan_mib * kMiB;
+      echo->endless = work.endless;
+    }
     JobInput input = {"x", echo->port.spec};
     if (!work.chunked) {
       input.unpack = [](const Team& /*team*/, std::byte* to) {
@@ -128,8 +137,10 @@ struct Harness {
     auto client = std::make_shared<Client>();
     // A message over one chunk keeps the job from running whole.
     const int64_t message_bytes = work.chunked ? 0 : (work.message_mib + 2) * kMiB;
-    client->job =
-        Job::Submit(engine, {echo, {input}, {}, {}, message_bytes, Transfer::kInOrder}, client);
+    client->model = echo;
+    client->job = Job::Submit(
+        engine, {echo, {input}, {}, {}, message_bytes, Transfer::kInOrder, kMaxSize, work.deadline},
+        client);
     return client;
   }
 
@@ -176,6 +187,60 @@ TEST(Job, WaitingMessagesCannotKeepTheOldestOut) {
   EXPECT_EQ(harness.Submit({.message_mib = 30})->code(), StatusCode::kResourceExhausted);
   holder->Cancel();
   EXPECT_EQ(head->code(), StatusCode::kOk);
+}
+
+TEST(Job, APlanIsReservedOnceAndRefusedWithoutRoom) {
+  Harness harness;
+  const auto first = harness.Submit({.chunked = true, .plan_mib = 60});
+  const auto second = harness.Submit({.chunked = true, .model = first->model});
+  second->accepted.wait();
+  EXPECT_EQ(harness.engine.scheduler().load().reserved_bytes / kMiB, 62);
+  first->Cancel();
+  EXPECT_EQ(first->code(), StatusCode::kDeadlineExceeded);
+  EXPECT_EQ(harness.Submit({.plan_mib = 60})->code(), StatusCode::kResourceExhausted);
+  second->Cancel();
+  EXPECT_EQ(second->code(), StatusCode::kDeadlineExceeded);
+  EXPECT_EQ(harness.Submit({.plan_mib = 60})->code(), StatusCode::kOk);
+  EXPECT_EQ(harness.Submit({.mib = 50, .plan_mib = 60})->code(), StatusCode::kResourceExhausted);
+}
+
+TEST(Job, WaitingPlansCannotKeepTheOldestOut) {
+  Harness harness;
+  const auto holder = harness.Submit({.mib = 50, .chunked = true});
+  const auto head = harness.Submit({.mib = 70, .plan_mib = 10});
+  EXPECT_EQ(harness.Submit({.plan_mib = 20})->code(), StatusCode::kResourceExhausted);
+  holder->Cancel();
+  EXPECT_EQ(head->code(), StatusCode::kOk);
+}
+
+TEST(Job, TakesNoBuffersBeforeItsUploadBegins) {
+  Harness harness;
+  const auto client = harness.Submit({.mib = 50, .chunked = true});
+  client->accepted.wait();
+  EXPECT_EQ(harness.Submit({.mib = 0})->code(), StatusCode::kOk);
+  EXPECT_EQ(Echo::in_use, 0);
+}
+
+TEST(Job, ABusyEngineRefusesWhatWouldBeLate) {
+  Harness harness;
+  const auto measured = harness.Submit({});
+  EXPECT_EQ(measured->code(), StatusCode::kOk);
+  harness.Submit({.endless = true})->accepted.wait();
+  harness.WaitUntil(0, 1);
+  EXPECT_THROW(harness.Submit({.model = measured->model, .deadline = Clock::now()}), Error);
+  const auto later = Clock::now() + std::chrono::hours(1);
+  EXPECT_EQ(harness.Submit({.model = measured->model, .deadline = later})->code(), StatusCode::kOk);
+}
+
+TEST(RequestKind, VolumesOfSimilarSizeAreOneKind) {
+  const auto demand = [](int64_t depth, int64_t taps) {
+    return DemandOf({.inputs = {{"input", {DataType::kFp32, {depth, 8, 8}}},
+                                {"filter", {DataType::kFp32, {taps, 99, 99}}}}});
+  };
+  EXPECT_EQ(demand(70, 3).kind, demand(105, 3).kind);
+  EXPECT_EQ(demand(70, 3).size * 1.5, demand(105, 3).size);
+  EXPECT_NE(demand(70, 3).kind, demand(7, 3).kind);
+  EXPECT_NE(demand(70, 3).kind, demand(70, 5).kind);
 }
 
 TEST(Job, AFullQueueRefusesAtOnce) {
@@ -242,7 +307,7 @@ TEST(Scheduler, AQuickTaskStartsOnItsCallerAndMovesToAWorkerIfItLasts) {
     Next Advance(const Team& /*team*/) noexcept override {
       if (std::this_thread::get_id() != caller) {
         moved.set_value();
-        return {Next::kFinished};
+        return {Next::kSucceeded};
       }
       began_on_caller = true;
       return {Next::kContinue};

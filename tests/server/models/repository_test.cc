@@ -43,12 +43,34 @@ TEST(PlanCache, ForgetsTheLeastRecentlyUsed) {
   const auto plan = [&](int64_t depth) {
     return repository.Find(kModel)->PlanFor(Request(depth), {});
   };
-  const PlanPtr first = plan(4);
-  const PlanPtr second = plan(8);
-  EXPECT_EQ(plan(4), first);
-  plan(12);
-  EXPECT_EQ(plan(4), first);
-  EXPECT_NE(plan(8), second);
+  // Holding a cached plan takes it out of the repository's account.
+  const auto is_cached = [&](int64_t depth) {
+    const int64_t before = repository.resident_bytes();
+    const PlanPtr held = plan(depth);
+    return repository.resident_bytes() < before;
+  };
+  for (const int64_t depth : {4, 8, 4, 12}) plan(depth);
+  EXPECT_TRUE(is_cached(4));
+  EXPECT_FALSE(is_cached(8));
+}
+
+TEST(PlanCache, SharesAPlanThatIsHeldButTooLargeToKeep) {
+  RepositoryOptions options = DemoOptions();
+  options.plan_cache_bytes = 1;
+  Repository repository(options);
+  const int64_t weights = repository.resident_bytes();
+  PlanPtr held = repository.Find(kModel)->PlanFor(Request(8), {});
+  EXPECT_EQ(repository.Find(kModel)->PlanFor(Request(8), {}), held);
+  held.reset();
+  EXPECT_EQ(repository.resident_bytes(), weights);
+}
+
+TEST(PlanCache, DropsAPlanThatOutlivesItsModel) {
+  Repository repository(DemoOptions());
+  PlanPtr held = repository.Find(kModel)->PlanFor(Request(8), {});
+  repository.Unload(kModel);
+  held.reset();
+  EXPECT_EQ(repository.resident_bytes(), 0);
 }
 
 TEST(PlanCache, StaysWithinItsBytes) {

@@ -74,6 +74,33 @@ def test_open_loop_keeps_its_schedule(cli):
     assert [stage["requests"] for stage in report(cli)["stages"]] == [15, 30]
 
 
+def test_poisson_arrivals_keep_their_mean_rate(cli):
+    cli("load", "transpose", "--shape", "4,4", "--rate", "500,1000", "--poisson", *QUICK)
+    counts = [stage["requests"] for stage in report(cli)["stages"]]
+    assert counts == pytest.approx([150, 300], rel=0.5)
+
+
+def test_warm_up_calls_are_made_and_left_out(cli, start_server):
+    server = start_server(*METRICS)
+    words = ["--shape", "4,4", "--rate", 100, "--warmup", "200ms", "--duration", "300ms"]
+    cli("load", "transpose", *words, "--json", "r.json", "--server", server.address)
+    assert report(cli)["stages"][0]["requests"] == 30 and served(server) >= 50
+
+
+def test_open_loop_latency_counts_from_the_scheduled_time(cli, start_server):
+    server = start_server(*METRICS)
+    words = ["--shape", "4,4", "--rate", 100, "--warmup", 0, "--duration", 1.5, "--json", "r.json"]
+    load = cli.start("load", "transpose", *words, "--server", server.address)
+    wait_for_more_calls(server, 5)
+    # Calls that fall due while the client is frozen are quick once sent, but late.
+    load.send_signal(signal.SIGSTOP)
+    time.sleep(0.5)
+    load.send_signal(signal.SIGCONT)
+    load.communicate()
+    stage = report(cli)["stages"][0]
+    assert stage["requests"] == 150 and stage["latency_ms"]["p90"] > 200
+
+
 def test_thresholds_set_the_exit_status(cli):
     words = ["load", "transpose", "--shape", "4,4", *QUICK]
     cli(*words, "--max-p99", "1m", "--min-throughput", 0)

@@ -1,9 +1,13 @@
 """The server under load and faults, and what an operator sees of it."""
 
 import json
+import os
+import re
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -62,6 +66,38 @@ def test_a_deadline_stops_the_work(start_server):
     assert "DEADLINE_EXCEEDED" in failure(oip(server).ModelInfer, long_request(), timeout=1)
     server.wait_for_log("request .* status=(DEADLINE_EXCEEDED|CANCELLED)", timeout=10)
     assert gauge(server, "memory_reserved_bytes") == 0
+
+
+def test_equal_requests_wait_their_turn_and_leave_the_queue_when_late(start_server):
+    server = start_server(*METRICS, "--threads", 1, "--max-queue", 1)
+    stub = oip(server)
+    running = stub.ModelInfer.future(long_request())
+    eventually(lambda: gauge(server, "active_requests") == 1)
+    assert "DEADLINE_EXCEEDED" in failure(stub.ModelInfer, long_request(), timeout=1)
+    server.wait_for_log("request .* status=(DEADLINE_EXCEEDED|CANCELLED) .*compute_us=0 ")
+    eventually(lambda: gauge(server, "queue_depth") == 0)
+    waiting = stub.ModelInfer.future(long_request())
+    eventually(lambda: gauge(server, "queue_depth") == gauge(server, "active_requests") == 1)
+    error = failure(answers, server)
+    assert error.startswith("RESOURCE_EXHAUSTED") and "--max-queue" in error
+    assert running.cancel() and waiting.cancel()
+
+
+def test_a_request_that_would_miss_its_deadline_is_refused(start_server):
+    server = start_server(*METRICS, "--threads", 1, "--max-queue", 9999)
+    request = infer_request("conv3d", np.ones((1, 16, 16, 16, 1)))
+    request.inputs.add(name="filter", datatype="FP64", shape=[15, 15, 15, 1, 4])
+    request.raw_input_contents.append(bytes(8 * 15**3 * 4))
+    stub = oip(server)
+    cost = stub.ModelInfer(request).parameters["compute_us"].int64_param / 1e6
+    # The backlog doubles until it is longer than the deadline, however fast the machine is.
+    calls, refusals = [], []
+    while not refusals:
+        timeout = max(3 * cost, 0.2)
+        calls = [stub.ModelInfer.future(request, timeout) for _ in range(2 * len(calls) or 8)]
+        refusals = [call for call in calls if call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED]
+    assert "would miss this request's deadline" in refusals[0].details()
+    assert stub.ModelInfer(request, timeout=60).outputs
 
 
 def test_work_waits_for_memory_in_a_bounded_queue(start_server):
@@ -129,6 +165,53 @@ def test_stalled_clients_are_timed_out_and_free_their_memory(start_server):
     assert server.peak_memory() <= 64 * MIB
 
 
+def test_a_killed_client_frees_its_memory(start_server):
+    server = start_server(*METRICS, "--stall-timeout", 3600)
+    script = """if True:
+        import sys, types
+        from raw_calls import Run, chunk, header
+        run = Run(types.SimpleNamespace(address=sys.argv[1]), header("transpose", [999, 999]))
+        run.accepted().send(chunk([0, 0], [1, 2], b"12"))
+        print(flush=True)
+        input()
+    """
+    command = [sys.executable, "-c", script, server.address]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as child:
+        assert child.stdout.readline() and gauge(server, "memory_reserved_bytes") > MIB
+        child.kill()
+    server.wait_for_log("model=transpose status=CANCELLED")
+    eventually(lambda: gauge(server, "memory_reserved_bytes") == 0)
+
+
+def compute_threads(server):
+    oip(server).ModelInfer(infer_request("transpose", np.zeros((999, 999), np.float32)))
+    # A team's threads take their worker's name.
+    threads = Path(f"/proc/{server.process.pid}").glob("task/*/comm")
+    return sum(name.read_text() == "cuboid-worker\n" for name in threads)
+
+
+def test_threads_follow_the_affinity_mask(start_server):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        server = start_server()
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert "threads=1 " in server.log()
+    assert compute_threads(server) == compute_threads(start_server("--threads", 2)) - 1
+
+
+def test_the_defaults_are_loopback_and_most_of_the_memory(start_server, bin_dir):
+    limit = gauge(start_server(*METRICS), "memory_limit_bytes")
+    assert 0 < limit <= 0.85 * psutil.virtual_memory().total
+    # If the port is taken, the error names the address instead.
+    with subprocess.Popen([bin_dir / "cuboid-server"], stderr=subprocess.PIPE, env={}) as process:
+        line = next(line for line in process.stderr if re.search(rb"listen(ing)? on", line))
+        process.terminate()
+    assert b" on 127.0.0.1:8001" in line
+
+
 def test_sigterm_finishes_accepted_work(start_server):
     server = start_server()
     watch = channel(server).unary_stream("/grpc.health.v1.Health/Watch")(b"")
@@ -194,6 +277,22 @@ def test_tls_and_tokens(start_server, tmp_path):
         assert "UNAUTHENTICATED" in failure(stub.ModelInfer, TINY, metadata=metadata)
     assert "UNAUTHENTICATED" in failure(list, stub.ModelStreamInfer(iter([TINY])))
     assert "UNAUTHENTICATED" in failure(stub.RepositoryIndex, service_pb2.RepositoryIndexRequest())
+
+
+def test_metrics_and_the_log_agree_with_what_the_client_saw(start_server):
+    server = start_server(*METRICS, "--memory-limit", "128M")
+    reply = oip(server).ModelInfer(TINY, metadata=[("x-request-id", "mine")])
+    server.wait_for_log("request id=mine .* status=OK")
+    metrics = server.metrics()
+    assert metrics['cuboid_received_bytes_total{service="inference"}'] == TINY.ByteSize()
+    assert metrics['cuboid_sent_bytes_total{service="inference"}'] >= reply.ByteSize() > X.nbytes
+    for name in ("queue", "compute"):
+        seconds = reply.parameters[f"{name}_us"].int64_param / 1e6
+        total = metrics[f'cuboid_{name}_seconds_sum{{model="transpose"}}']
+        assert total == pytest.approx(seconds, abs=2e-6)
+        assert metrics[f'cuboid_{name}_seconds_bucket{{model="transpose",le="+Inf"}}'] == 1
+    assert 0 < metrics["cuboid_memory_resident_bytes"] < metrics["cuboid_memory_limit_bytes"]
+    assert metrics["cuboid_memory_limit_bytes"] == 128 * MIB
 
 
 def test_users_text_stays_out_of_labels_and_inside_log_fields(start_server):

@@ -64,17 +64,22 @@ struct DirectKernels {
   Convolve convolve_folded_2;
   Convolve convolve_folded_4;
 
+  template <Isa>
+  static const DirectKernels& Compiled();
+};
+
+struct PlanePairKernels {
   // Turns some voxels of four planes, null for padding, into four dense ones `point_step`
   // apart.
   void (*transform_depth)(const std::array<const float*, 4>& planes, int64_t voxel_stride,
                           Range voxels, int64_t channels, float* points, int64_t point_step);
-  // As `convolve`, for two vectors at most. Returns false, with the region unfinished, if a result
-  // is not finite.
+  // As DirectKernels::convolve, for two vectors at most. Returns false, with the region unfinished,
+  // if a result is not finite.
   bool (*convolve_pair)(const WindowRegion& region, const float* input, int64_t input_channels,
                         const float* weights, Range channels, const PlanePair& pair);
 
   template <Isa>
-  static const DirectKernels& Compiled();
+  static const PlanePairKernels& Compiled();
 };
 
 // Each output channel comes from its own input channel.

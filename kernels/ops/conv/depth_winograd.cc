@@ -46,7 +46,7 @@ class DepthWinograd : public WindowOperator {
         problem_(problem),
         panels_(panels),
         direct_(PlanDirect(machine, problem)),
-        kernels_(KernelsFor<DirectKernels>(machine.isa)),
+        kernels_(KernelsFor<PlanePairKernels>(machine.isa)),
         // An odd number of cache lines apart, the points do not compete for the cache's sets.
         point_floats_(RoundUp(CheckedMul(std::min(InputRows({0, kBandRows}).size(),
                                                   problem.geometry.axes[1].input),
@@ -162,7 +162,7 @@ class DepthWinograd : public WindowOperator {
   ConvProblem problem_;
   Panels panels_;
   std::shared_ptr<const WindowOperator> direct_;
-  const DirectKernels& kernels_;
+  const PlanePairKernels& kernels_;
   int64_t point_floats_;
   int64_t direct_offset_;
 };

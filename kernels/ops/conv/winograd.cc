@@ -306,25 +306,24 @@ class WinogradConv : public Operator {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     queue.SpreadOver(points.size() * problem_.inputs * std::max<int64_t>(output_vectors_ / 2, 1) *
                      CeilDiv(input.tiles.size(), kernels_.tile_rows));
-    const int64_t parts = CeilDiv(input.tiles.size(), kProductTiles);
+    PointProduct product = {.vector_stride = input.vector_stride,
+                            .inputs = problem_.inputs,
+                            .outputs = problem_.outputs};
+    const int64_t tiles = input.tiles.size();
+    const int64_t last_point = std::ssize(point_offsets_) - 1;
     for (int64_t point = points.begin; point < points.end; ++point) {
       const int64_t offset = point_offsets_[point];
-      const int64_t next = point_offsets_[std::min<size_t>(point + 1, point_offsets_.size() - 1)];
-      const int64_t to_next_point = std::max<int64_t>(next - offset, kCacheLine / 4);
-      for (int64_t index = 0; index < parts; ++index) {
-        const Range part = {index * kProductTiles,
-                            std::min((index + 1) * kProductTiles, input.tiles.size())};
-        const int64_t first = part.begin * tile_floats_;
-        kernels_.multiply(
-            {.input = input.points + offset + first,
-             .output = output.points + offset + first,
-             .vector_stride = input.vector_stride,
-             .tiles = part.size(),
-             .inputs = problem_.inputs,
-             .outputs = problem_.outputs,
-             .weights = weights + point * point_weights_,
-             .next_input = index + 1 < parts ? part.size() * tile_floats_ : to_next_point - first},
-            queue);
+      const int64_t next =
+          std::max(point_offsets_[std::min(point + 1, last_point)], offset + kCacheLine / 4);
+      product.weights = weights + point * point_weights_;
+      for (int64_t first = 0; first < tiles; first += kProductTiles) {
+        const int64_t at = offset + first * tile_floats_;
+        product.input = input.points + at;
+        product.output = output.points + at;
+        product.tiles = std::min(kProductTiles, tiles - first);
+        product.next_input =
+            first + kProductTiles < tiles ? kProductTiles * tile_floats_ : next - at;
+        kernels_.multiply(product, queue);
       }
     }
   }

@@ -1,0 +1,196 @@
+// The register tile of direct convolution: a few voxels by one panel of output channels.
+#pragma once
+
+#include <cstring>
+
+#include "kernels/simd/activation_math.h"
+#include "kernels/simd/finish.h"
+#include "kernels/simd/tile_walker.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+
+constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
+
+constexpr int TileVoxels(int vectors) {
+  return std::min(kMaxTileVoxels, kRegisters * 3 / 4 / vectors);
+}
+
+// What the tiles of one region and one panel share.
+struct Panel {
+  const TapRow* first_row;
+  const TapRow* end_row;
+  // A row of taps is `runs` stretches of `length` floats.
+  int64_t runs;
+  int64_t length;
+  int64_t input_step;
+  int64_t weight_step;
+  int64_t tap_floats;
+  Range channels;
+  const float* weights;
+  // Whether the epilogue is at most a scale, a shift and a plain or leaky ReLU, which the tile
+  // applies itself.
+  bool is_simple;
+  HWY_ALIGN float scale[kPanelVectors * kLanes];
+  HWY_ALIGN float shift[kPanelVectors * kLanes];
+};
+
+// With kFold inputs side by side in the lanes, a vector holds kLanes / kFold outputs.
+template <int kFold>
+HWY_INLINE Vector LoadInputs(const float* from) {
+  if constexpr (kFold == 1) {
+    return Splat(*from);
+  } else if constexpr (kFold == 2) {
+    double pair;
+    std::memcpy(&pair, from, sizeof(pair));
+    return hn::BitCast(kFloats, hn::Set(hn::ScalableTag<double>(), pair));
+  } else {
+    return hn::LoadDup128(kFloats, from);
+  }
+}
+
+template <int kVoxels, int kVectors, bool kStreaming>
+HWY_INLINE void StoreTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                          Vector (&sum)[kVoxels][kVectors]) {
+  const auto [output, stride] = plane.output;
+  const Range channels = panel.channels;
+  const int64_t last_lanes = channels.size() - int64_t{kVectors - 1} * kLanes;
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    float* to = output + tile.voxels[m] * stride + channels.begin;
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v, to += kLanes) {
+      if (kStreaming) {
+        hn::Stream(sum[m][v], kFloats, to);
+      } else if (v + 1 < kVectors || last_lanes == kLanes) {
+        StoreVector(sum[m][v], to);
+      } else {
+        StoreFirst(sum[m][v], to, last_lanes);
+      }
+    }
+  }
+}
+
+template <int kVoxels, int kVectors>
+HWY_INLINE void FinishSimply(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                             Vector (&sum)[kVoxels][kVectors]) {
+  if (plane.scale || plane.shift) {
+    CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+      const Vector scale = LoadVector(panel.scale + v * kLanes);
+      const Vector shift = LoadVector(panel.shift + v * kLanes);
+      CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[m][v] =
+          hn::MulAdd(sum[m][v], scale, shift);
+    }
+  }
+  if (plane.activation.kind == Activation::Kind::kRelu) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = AtLeast(sum[m][v], 0);
+    }
+  }
+  if (plane.activation.kind == Activation::Kind::kLeakyRelu) {
+    const Vector slope = Splat(plane.activation.alpha);
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] =
+          Activate<Activation::Kind::kLeakyRelu>(sum[m][v], slope, 0, 0);
+    }
+  }
+  if (plane.streaming) return StoreTile<kVoxels, kVectors, true>(panel, tile, plane, sum);
+  StoreTile<kVoxels, kVectors, false>(panel, tile, plane, sum);
+}
+
+// Each set of sums goes to its own plane. No sum may stay in a register across a call, or the
+// compiler keeps it in memory throughout.
+template <int kSets, int kVoxels, int kVectors>
+HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane* planes,
+                           int64_t plane_count, Vector (&sum)[kSets][kVoxels][kVectors]) {
+  if (panel.is_simple) {
+    CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
+      if (s < plane_count) FinishSimply(panel, tile, planes[s], sum[s]);
+    }
+    return;
+  }
+  HWY_ALIGN float sums[kSets][kVoxels][kVectors][kLanes];
+  CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[s][m][v], sums[s][m][v]);
+    }
+  }
+  for (int64_t s = 0; s < plane_count; ++s) {
+    Finish(planes[s], {{sums[s][0][0], int64_t{kVectors} * kLanes},
+                       tile.count,
+                       tile.voxels,
+                       0,
+                       panel.channels.begin,
+                       panel.channels.size()});
+  }
+}
+
+// Where one of several sets of sums finds its operands, relative to the tile's and the panel's.
+struct SetOffsets {
+  int64_t input = 0;
+  int64_t weights = 0;
+};
+
+template <int kFold, int kSets, int kVoxels, int kVectors>
+HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, SetOffsets first, SetOffsets step,
+                           Vector (&sum)[kSets][kVoxels][kVectors]) {
+  const float* inputs[kVoxels];
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) inputs[m] = tile.inputs[m];
+  for (int64_t run = 0; run < panel.runs; ++run) {
+    const float* run_weights = panel.weights + first.weights + run * panel.weight_step;
+    const int64_t run_offset = first.input + run * panel.input_step;
+    for (const TapRow* row = panel.first_row; row != panel.end_row; ++row) {
+      const float* weights = run_weights + row->tap * panel.tap_floats;
+      int64_t at = row->input_offset + run_offset;
+      const int64_t end = at + panel.length;
+      do {
+        CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
+          Vector w[kVectors];
+          CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+            w[v] = LoadVector(weights + s * step.weights + v * kLanes);
+          }
+          CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+            const Vector x = LoadInputs<kFold>(inputs[m] + Opaque(at + s * step.input));
+            CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
+              sum[s][m][v] = hn::MulAdd(x, w[v], sum[s][m][v]);
+            }
+          }
+        }
+        weights += int64_t{kVectors} * kLanes;
+        at += kFold;
+      } while (at != end);
+    }
+  }
+}
+
+template <int kVoxels, int kVectors>
+HWY_INLINE void Clear(Vector (&sum)[kVoxels][kVectors]) {
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = Zeros();
+  }
+}
+
+inline Panel MakePanel(const WindowRegion& region, int64_t input_channels, int64_t tap_floats,
+                       const float* weights, Range channels, const OutputPlane& plane) {
+  Panel panel;
+  panel.first_row = region.tap_rows;
+  panel.end_row = region.tap_rows + region.tap_row_count;
+  const bool taps_abut = region.input_tap_step == input_channels && region.tap_step == 1;
+  panel.runs = taps_abut ? 1 : region.taps_per_row;
+  panel.length = input_channels * (taps_abut ? region.taps_per_row : 1);
+  panel.tap_floats = tap_floats;
+  panel.input_step = region.input_tap_step;
+  panel.weight_step = region.tap_step * panel.tap_floats;
+  panel.channels = channels;
+  panel.weights = weights;
+  panel.is_simple = !plane.residual.data && !plane.late_residual.data &&
+                    plane.activation.kind <= Activation::Kind::kLeakyRelu;
+  for (int64_t c = 0; c < std::min(channels.size(), std::ssize(panel.scale)); c += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, channels.size() - c);
+    const int64_t at = channels.begin + c;
+    StoreVector(plane.scale ? LoadFirst(plane.scale + at, lanes) : Splat(1), panel.scale + c);
+    StoreVector(plane.shift ? LoadFirst(plane.shift + at, lanes) : Zeros(), panel.shift + c);
+  }
+  return panel;
+}
+
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -29,13 +29,12 @@ std::string WhyNoAnswer(const ClientOptions& options, const std::string& message
   if (!says("last error") || says("unhealthy")) return message;
   const std::vector<Address> addresses = ParseAddresses(options.server);
   if (std::none_of(addresses.begin(), addresses.end(), IsListening)) return message;
-  std::string causes = "need TLS";
-  if (UsesTls(options)) {
-    causes = StrCat(options.tls_cert.empty() ? "need a" : "not trust the", " client certificate, ",
-                    "have a certificate for another name or from another authority, not use TLS");
-  }
-  return StrCat("it is listening, but the handshake failed. It may ", causes, ", or be stopping",
-                says("handshake") || says("Peer name") ? StrCat(" (", message, ")") : "");
+  const std::string failed = "it is listening, but the handshake failed";
+  if (says("handshake") || says("Peer name")) return StrCat(failed, " (", message, ")");
+  if (!UsesTls(options)) return failed + ". It may need TLS, or be stopping";
+  return StrCat(failed, ". It may ", options.tls_cert.empty() ? "need a" : "not trust the",
+                " client certificate, have a certificate for another name or from another "
+                "authority, not use TLS, or be stopping");
 }
 
 // gRPC reconnects promptly only while some thread waits on the channel, so this does not sleep.

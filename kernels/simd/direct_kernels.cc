@@ -19,13 +19,13 @@ HWY_INLINE Vector Unfold(Vector sum) {
 
 template <int kVoxels, int kVectors, int kFold>
 HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
-  Vector sum[1][kVoxels][kVectors];
-  Clear(sum[0]);
-  Accumulate<kFold>(panel, tile, {}, {}, sum);
+  Vector sum[kVoxels][kVectors];
+  Clear(sum);
+  Accumulate<kFold>(panel, tile, {}, sum);
   if constexpr (kFold > 1) {
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[0][m][0] = Unfold<kFold>(sum[0][m][0]);
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[m][0] = Unfold<kFold>(sum[m][0]);
   }
-  FinishTile(panel, tile, &plane, 1, sum);
+  FinishTile(panel, tile, plane, sum);
 }
 
 template <int kVectors, int kFold>

@@ -96,42 +96,31 @@ HWY_INLINE void FinishSimply(const Panel& panel, const Tile& tile, const OutputP
   StoreTile<kVoxels, kVectors, false>(panel, tile, plane, sum);
 }
 
-// Each set of sums goes to its own plane. No sum may stay in a register across a call, or the
-// compiler keeps it in memory throughout.
-template <int kSets, int kVoxels, int kVectors>
-HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane* planes,
-                           int64_t plane_count, Vector (&sum)[kSets][kVoxels][kVectors]) {
-  if (panel.is_simple) {
-    CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
-      if (s < plane_count) FinishSimply(panel, tile, planes[s], sum[s]);
-    }
-    return;
+template <int kVoxels, int kVectors>
+HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                           Vector (&sum)[kVoxels][kVectors]) {
+  if (panel.is_simple) return FinishSimply(panel, tile, plane, sum);
+  HWY_ALIGN float sums[kVoxels][kVectors][kLanes];
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[m][v], sums[m][v]);
   }
-  HWY_ALIGN float sums[kSets][kVoxels][kVectors][kLanes];
-  CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[s][m][v], sums[s][m][v]);
-    }
-  }
-  for (int64_t s = 0; s < plane_count; ++s) {
-    Finish(planes[s], {{sums[s][0][0], int64_t{kVectors} * kLanes},
-                       tile.count,
-                       tile.voxels,
-                       0,
-                       panel.channels.begin,
-                       panel.channels.size()});
-  }
+  Finish(plane, {{sums[0][0], int64_t{kVectors} * kLanes},
+                 tile.count,
+                 tile.voxels,
+                 0,
+                 panel.channels.begin,
+                 panel.channels.size()});
 }
 
-// Where one of several sets of sums finds its operands, relative to the tile's and the panel's.
-struct SetOffsets {
+// Where some sums find their operands, relative to the tile's and the panel's.
+struct Offsets {
   int64_t input = 0;
   int64_t weights = 0;
 };
 
-template <int kFold, int kSets, int kVoxels, int kVectors>
-HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, SetOffsets first, SetOffsets step,
-                           Vector (&sum)[kSets][kVoxels][kVectors]) {
+template <int kFold, int kVoxels, int kVectors>
+HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
+                           Vector (&sum)[kVoxels][kVectors]) {
   const float* inputs[kVoxels];
   CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) inputs[m] = tile.inputs[m];
   for (int64_t run = 0; run < panel.runs; ++run) {
@@ -142,17 +131,13 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, SetOffsets firs
       int64_t at = row->input_offset + run_offset;
       const int64_t end = at + panel.length;
       do {
-        CUBOID_UNROLL for (int s = 0; s < kSets; ++s) {
-          Vector w[kVectors];
-          CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
-            w[v] = LoadVector(weights + s * step.weights + v * kLanes);
-          }
-          CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-            const Vector x = LoadInputs<kFold>(inputs[m] + Opaque(at + s * step.input));
-            CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
-              sum[s][m][v] = hn::MulAdd(x, w[v], sum[s][m][v]);
-            }
-          }
+        Vector w[kVectors];
+        CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) w[v] =
+            LoadVector(weights + v * kLanes);
+        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+          const Vector x = LoadInputs<kFold>(inputs[m] + Opaque(at));
+          CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] =
+              hn::MulAdd(x, w[v], sum[m][v]);
         }
         weights += int64_t{kVectors} * kLanes;
         at += kFold;

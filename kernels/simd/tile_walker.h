@@ -30,9 +30,10 @@ class TileWalker {
 
   bool done() const { return left_ == 0; }
 
-  // Fills all kVoxels entries, repeating the first where the region runs out.
+  // Fills all kVoxels entries, repeating the first where the region runs out. Returns whether they
+  // all follow one another in a row.
   template <int kVoxels>
-  HWY_INLINE void Take(Tile& tile) {
+  HWY_INLINE bool Take(Tile& tile) {
     const int count = tile.count = static_cast<int>(std::min<int64_t>(left_, kVoxels));
     left_ -= count;
     if (column_ + kVoxels <= region_.columns) {
@@ -49,13 +50,14 @@ class TileWalker {
       for (int64_t i = 0; i < prefetch_step_ * kVoxels; i += kLineFloats) {
         Prefetch<2>(input, prefetch_offset_ + i);
       }
-      return;
+      return true;
     }
     for (int m = 0; m < kVoxels; ++m) {
       tile.inputs[m] = m < count ? Input() : tile.inputs[0];
       tile.voxels[m] = m < count ? Voxel() : tile.voxels[0];
       Advance(1);
     }
+    return false;
   }
 
  private:

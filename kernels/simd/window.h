@@ -10,6 +10,7 @@
 #include "kernels/base/shape.h"
 #include "kernels/simd/isa.h"
 #include "kernels/simd/pointwise.h"
+#include "kernels/simd/winograd.h"
 
 namespace cuboid {
 
@@ -39,8 +40,11 @@ struct WindowRegion {
   int64_t padded_taps;
 };
 
-// Two output planes that come from four transformed input planes, by F(2, 3) along the depth.
-struct PlanePair {
+inline constexpr TileAxis kDepthAxis = TileAxis::kF4x3;
+using DepthInputs = std::array<const float*, SizesOf(kDepthAxis).points>;
+
+// Up to four output planes that come from six transformed input planes.
+struct DepthTile {
   // From one point to the next, in the input and among the filter's taps.
   int64_t input_step;
   int64_t tap_step;
@@ -68,18 +72,18 @@ struct DirectKernels {
   static const DirectKernels& Compiled();
 };
 
-struct PlanePairKernels {
-  // Turns some voxels of four planes, null for padding, into four dense ones `point_step`
+struct DepthTileKernels {
+  // Turns some voxels of the planes, null for padding, into dense ones `point_step`
   // apart.
-  void (*transform_depth)(const std::array<const float*, 4>& planes, int64_t voxel_stride,
-                          Range voxels, int64_t channels, float* points, int64_t point_step);
+  void (*transform_input)(const DepthInputs& planes, int64_t voxel_stride, Range voxels,
+                          int64_t channels, float* points, int64_t point_step);
   // As DirectKernels::convolve, for two vectors at most. Returns false, with the region unfinished,
   // if a result is not finite.
-  bool (*convolve_pair)(const WindowRegion& region, const float* input, int64_t input_channels,
-                        const float* weights, Range channels, const PlanePair& pair);
+  bool (*convolve)(const WindowRegion& region, const float* input, int64_t input_channels,
+                   const float* weights, Range channels, const DepthTile& depth);
 
   template <Isa>
-  static const PlanePairKernels& Compiled();
+  static const DepthTileKernels& Compiled();
 };
 
 // Each output channel comes from its own input channel.

@@ -11,8 +11,8 @@
 namespace cuboid {
 namespace {
 
-constexpr int64_t kPoints = SizesOf(TileAxis::kF2x3).points;
-constexpr int64_t kOutputs = SizesOf(TileAxis::kF2x3).outputs;
+constexpr int64_t kPoints = SizesOf(kDepthAxis).points;
+constexpr int64_t kOutputs = SizesOf(kDepthAxis).outputs;
 constexpr int64_t kBandRows = 32;
 
 // The transformed filter, as a dense DHWIO filter with a tap for each point.
@@ -33,7 +33,7 @@ WindowGeometry InPlane(WindowGeometry geometry) {
 }
 
 double ColumnCost(const Panels& panels, const ConvProblem& problem) {
-  constexpr double kTransformCost = 18;
+  constexpr double kTransformCost = 40;
   return kPoints * problem.TapsPerOutput() / 3 * static_cast<double>(panels.products_per_tap()) +
          kTransformCost * static_cast<double>(panels.vectors());
 }
@@ -46,7 +46,7 @@ class DepthWinograd : public WindowOperator {
         problem_(problem),
         panels_(panels),
         direct_(PlanDirect(machine, problem)),
-        kernels_(KernelsFor<PlanePairKernels>(machine.isa)),
+        kernels_(KernelsFor<DepthTileKernels>(machine.isa)),
         // An odd number of cache lines apart, the points do not compete for the cache's sets.
         point_floats_(RoundUp(CheckedMul(std::min(InputRows({0, kBandRows}).size(),
                                                   problem.geometry.axes[1].input),
@@ -79,12 +79,12 @@ class DepthWinograd : public WindowOperator {
 
   void Pack(const Team& team, const std::byte* weights, std::byte* packed) const override {
     const std::vector<float> points =
-        TransformFilterDepth(problem_, reinterpret_cast<const float*>(weights));
+        TransformFilterDepth(problem_, kDepthAxis, reinterpret_cast<const float*>(weights));
     panels_.Pack(team, points.data(), reinterpret_cast<float*>(packed));
     direct_->Pack(team, weights, packed + direct_offset_);
   }
 
-  // The block of a pair's first plane does both, a band of rows at a time.
+  // The block of a tile's first plane does them all, a band of rows at a time.
   void RunBlock(const RunArguments& arguments, const WindowBlock& block) const override {
     if (block.plane % problem_.geometry.axes[0].output % kOutputs != 0) return;
     std::byte* points = block.scratch + direct_->ScratchBytes(1);
@@ -115,7 +115,7 @@ class DepthWinograd : public WindowOperator {
     const Range reach = width.Reach(band.columns);
     const Range columns = {std::max<int64_t>(reach.begin, 0), std::min(reach.end, width.input)};
     const int64_t end = columns.empty() ? 0 : std::min(InputRows(band.rows).end, height.input);
-    std::array<const float*, kPoints> planes = {};
+    DepthInputs planes = {};
     for (int64_t i = 0; i < kPoints; ++i) {
       const int64_t z = band.plane % depth.output - depth.pad_before + i;
       if (z < 0 || z >= depth.input) continue;
@@ -123,7 +123,7 @@ class DepthWinograd : public WindowOperator {
     }
     for (int64_t y = band.first_input_row; y < end; ++y) {
       const int64_t first = y * width.input + columns.begin;
-      kernels_.transform_depth(
+      kernels_.transform_input(
           planes, input.voxel_stride, {first, first + columns.size()}, problem_.inputs,
           points + (first - band.first_input_row * width.input) * problem_.inputs, point_floats_);
     }
@@ -132,7 +132,7 @@ class DepthWinograd : public WindowOperator {
   void RunRegion(const RunArguments& arguments, const WindowBlock& block,
                  const WindowRegion& region, int64_t input_offset) const override {
     std::array<OutputPlane, kOutputs> planes;
-    const PlanePair tile = {point_floats_, problem_.geometry.taps() / 3, planes.data(),
+    const DepthTile tile = {point_floats_, problem_.geometry.taps() / 3, planes.data(),
                             PlanesOfTile(block.plane)};
     for (int64_t d = 0; d < tile.plane_count; ++d) {
       planes[d] = OutputPlaneOf(arguments, output().shape, block.plane + d);
@@ -140,9 +140,9 @@ class DepthWinograd : public WindowOperator {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     const Range panels = panels_.PanelsOf(block.part);
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      if (!kernels_.convolve_pair(region, arguments.inputs[0].at<const float>(0) + input_offset,
-                                  problem_.inputs, weights + panels_.OffsetOf(panel),
-                                  panels_.ChannelsOf(panel), tile)) {
+      if (!kernels_.convolve(region, arguments.inputs[0].at<const float>(0) + input_offset,
+                             problem_.inputs, weights + panels_.OffsetOf(panel),
+                             panels_.ChannelsOf(panel), tile)) {
         return ComputeDirectly(arguments, block);
       }
     }
@@ -162,7 +162,7 @@ class DepthWinograd : public WindowOperator {
   ConvProblem problem_;
   Panels panels_;
   std::shared_ptr<const WindowOperator> direct_;
-  const PlanePairKernels& kernels_;
+  const DepthTileKernels& kernels_;
   int64_t point_floats_;
   int64_t direct_offset_;
 };
@@ -175,11 +175,11 @@ std::optional<double> DepthWinogradCost(const Machine& machine, const ConvProble
       depth.dilation > 1) {
     return std::nullopt;
   }
-  const Panels panels(machine, Transformed(problem), Panels::Use::kPlanePair);
+  const Panels panels(machine, Transformed(problem), Panels::Use::kDepthTile);
   // With several parts, one thread's direct recomputation would meet another's results.
   if (panels.parts() > 1) return std::nullopt;
   const double transform =
-      static_cast<double>(height.input * width.input) * static_cast<double>(problem.inputs) * 1.5;
+      static_cast<double>(height.input * width.input) * static_cast<double>(problem.inputs) * 2.25;
   return static_cast<double>(CeilDiv(depth.output, kOutputs)) *
          (ColumnCost(panels, problem) * static_cast<double>(height.output * width.output) +
           transform);
@@ -187,7 +187,7 @@ std::optional<double> DepthWinogradCost(const Machine& machine, const ConvProble
 
 OperatorPtr PlanDepthWinograd(const Machine& machine, const ConvProblem& problem) {
   return std::make_shared<DepthWinograd>(
-      machine, problem, Panels(machine, Transformed(problem), Panels::Use::kPlanePair));
+      machine, problem, Panels(machine, Transformed(problem), Panels::Use::kDepthTile));
 }
 
 }  // namespace cuboid

@@ -1,4 +1,4 @@
-// Winograd along the depth alone, and direct convolution within the planes. It saves a third of the
+// Winograd along the depth alone, and direct convolution within the planes. It saves half of the
 // work of a network's first layer, whose few input channels or large strided window suit no 3-D
 // tile.
 #pragma once

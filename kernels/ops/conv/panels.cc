@@ -17,7 +17,7 @@ Panels::Panels(const Machine& machine, const ConvProblem& problem, Use use) : pr
   vector_channels_ = kernels.lanes / fold_;
   vector_floats_ = CheckedMul(problem.geometry.taps() * problem.inputs, vector_channels_);
   group_vectors_ = CeilDiv(problem.outputs, vector_channels_);
-  const int widest = use == Use::kPlanePair ? 2 : kernels.panel_vectors;
+  const int widest = use == Use::kDepthTile ? 2 : kernels.panel_vectors;
   per_group_ = CeilDiv(group_vectors_, widest);
   count_ = per_group_ * problem.groups;
   const int64_t panel_bytes = vector_floats_ * VectorsInGroup(0).size() * 4;

@@ -11,7 +11,7 @@ namespace cuboid {
 
 class Panels {
  public:
-  enum class Use { kOnePlane, kPlanePair };
+  enum class Use { kOnePlane, kDepthTile };
 
   Panels(const Machine& machine, const ConvProblem& problem, Use use);
 

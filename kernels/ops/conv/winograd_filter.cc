@@ -92,8 +92,9 @@ void TransformFilter(const Team& team, const ConvProblem& problem, const TileSha
   });
 }
 
-std::vector<float> TransformFilterDepth(const ConvProblem& problem, const float* filter) {
-  const Eigen::MatrixXd transform = AxisTransform(TileAxis::kF2x3);
+std::vector<float> TransformFilterDepth(const ConvProblem& problem, TileAxis axis,
+                                        const float* filter) {
+  const Eigen::MatrixXd transform = AxisTransform(axis);
   const int64_t channels = problem.inputs * problem.outputs;
   const int64_t per_point = problem.geometry.taps() / transform.cols() * channels;
   std::vector<float> points(transform.rows() * per_point);

@@ -15,7 +15,8 @@ int64_t PointCount(const TileShape& shape);
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      int64_t lanes, const float* filter, float* transformed);
 
-// Along the depth alone, for F(2, 3): a dense [point][H][W][I][O].
-std::vector<float> TransformFilterDepth(const ConvProblem& problem, const float* filter);
+// Along the depth alone: a dense [point][H][W][I][O].
+std::vector<float> TransformFilterDepth(const ConvProblem& problem, TileAxis axis,
+                                        const float* filter);
 
 }  // namespace cuboid

@@ -73,7 +73,7 @@ def measure(workload: Workload, workers: Mapping[str, Worker], rounds: int) -> R
             # Most of the time would go to engines that cannot be the row's fastest peer.
             lagging = times and min(times) > 2 * (row.best(*PEERS) or min(times))
             if engine in ("cuboid", "server", "peak", "memcpy") or not lagging:
-                times += workers[engine].run(engine, 1 if engine in ("server", "peak") else 2)
+                times += workers[engine].run(engine, 1 if engine == "peak" else 2)
     return row
 
 

@@ -1,6 +1,5 @@
 // oneDNN at its best: each layout is tried and the fastest kept, and no reorder is timed.
 #include <cstring>
-#include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "bench/kernels/engines.h"
@@ -82,18 +81,19 @@ std::optional<Prepared> PrepareConvolution(Problem& problem, dnnl::algorithm alg
 
 std::optional<Prepared> PrepareTranspose(Problem& problem) {
   const Workload& w = problem.workload;
-  const std::map<int64_t, memory::data_type> by_size = {
-      {1, memory::data_type::u8}, {2, memory::data_type::bf16}, {4, memory::data_type::s32}};
   Shape shape = w.output.shape;
   Shape strides = Permute(DenseStrides(w.input.shape), AxisOrder(w.perm.begin(), w.perm.end()));
   int64_t size = SizeOf(w.input.type);
-  if (size == 8) {  // It has no 64-bit integers, so they move as pairs.
-    size = 4;
+  // It has no 16-bit or 64-bit integers, and as BF16 some values would change. They move as pairs.
+  if (size == 2 || size == 8) {
+    size /= 2;
     for (int64_t& stride : strides) stride *= 2;
     shape.push_back(2);
     strides.push_back(1);
   }
-  const memory::data_type type = w.input.type == DataType::kFp32 ? kF32 : by_size.at(size);
+  const memory::data_type type = w.input.type == DataType::kFp32 ? kF32
+                                 : size == 1                     ? memory::data_type::u8
+                                                                 : memory::data_type::s32;
   const memory from({shape, type, strides}, Cpu(), problem.input.data());
   const memory to({shape, type, DenseStrides(shape)}, Cpu(), problem.output.data());
   return Prepared{

@@ -16,6 +16,8 @@ constexpr auto kIdleAfter = std::chrono::minutes(1);
 // A message or a plan this small may wait even when all memory is reserved: the transport's share
 // covers it.
 constexpr int64_t kAlwaysHeld = int64_t{64} << 10;
+// So many tasks of one kind keep a worker busy while their clients send and read.
+constexpr int kAdmittedPerWorker = 4;
 
 Error QueueFull(int max_queue) {
   return {StatusCode::kResourceExhausted,
@@ -199,6 +201,10 @@ void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::
     const RunQueue::Ending failure = expired ? kExpired : kOther;
     queue_.Remove(task.ticket_, next.kind == Task::Next::kSucceeded ? kSucceeded : failure);
     task.state_ = Task::State::kFinished;
+    if (const size_t kind = task.ticket_.demand.kind; task.admitted_) {
+      if (--admitted_[kind] == 0) admitted_.erase(kind);
+      AdmitLocked();
+    }
     std::shared_ptr<Task> finished = std::move(tasks_.extract(&task).mapped());
     lock.unlock();
     finished.reset();
@@ -222,8 +228,8 @@ Task::Next Scheduler::RunTurn(Task& task, int threads, Clock::duration quantum) 
     if (next.kind == Task::Next::kWaitForMemory) {
       // With nobody to overtake, a task that fits keeps its turn.
       const std::scoped_lock lock(mutex_);
-      if (waiting_.empty() && reserved_ - task.reserved_ + next.bytes <= capacity()) {
-        ReserveLocked(task, next.bytes);
+      if (waiting_.empty() && FitsLocked(task, next.bytes)) {
+        GrantLocked(task, next.bytes);
         next.kind = Task::Next::kContinue;
       }
     }
@@ -278,6 +284,20 @@ void Scheduler::WaitForMemoryLocked(Task& task, int64_t bytes) {
   }
 }
 
+// More of a kind that already fills the workers would only wait, in memory that is better left to
+// the caches and to other kinds.
+bool Scheduler::FitsLocked(const Task& task, int64_t bytes) const {
+  const auto others = admitted_.find(task.ticket_.demand.kind);
+  const bool crowded =
+      others != admitted_.end() && others->second >= kAdmittedPerWorker * options_.workers;
+  return reserved_ - task.reserved_ + bytes <= capacity() / (crowded ? 2 : 1);
+}
+
+void Scheduler::GrantLocked(Task& task, int64_t bytes) {
+  ReserveLocked(task, bytes);
+  if (!std::exchange(task.admitted_, true)) ++admitted_[task.ticket_.demand.kind];
+}
+
 // Oldest first. A later task may jump the queue only into memory that the oldest will not need,
 // so small requests pass a large one without ever delaying it.
 void Scheduler::AdmitLocked() {
@@ -287,12 +307,12 @@ void Scheduler::AdmitLocked() {
   for (auto position = waiting_.begin(); position != waiting_.end();) {
     Task& task = **position;
     const bool jumps = position != waiting_.begin();
-    if (reserved_ - task.reserved_ + task.wanted_ > room ||
+    if (!FitsLocked(task, task.wanted_) ||
         (jumps && reserved_by_jumpers_ + needs(task) + needs(*waiting_.front()) > room)) {
       ++position;
       continue;
     }
-    ReserveLocked(task, task.wanted_);
+    GrantLocked(task, task.wanted_);
     task.jumped_queue_ = jumps;
     if (jumps) reserved_by_jumpers_ += needs(task);
     position = waiting_.erase(position);

@@ -62,6 +62,7 @@ class Task {
   std::unique_ptr<Error> cancellation_;
   State state_ = State::kNew;
   bool woken_ = false;
+  bool admitted_ = false;
   bool jumped_queue_ = false;
   int64_t reserved_ = 0;
   int64_t wanted_ = 0;
@@ -130,6 +131,8 @@ class Scheduler {
   void MakeReadyLocked(Task& task);
   void CancelLocked(Task& task, const Error& reason);
   void WaitForMemoryLocked(Task& task, int64_t bytes);
+  bool FitsLocked(const Task& task, int64_t bytes) const;
+  void GrantLocked(Task& task, int64_t bytes);
   void AdmitLocked();
   void ReserveLocked(Task& task, int64_t bytes);
 
@@ -140,6 +143,7 @@ class Scheduler {
   RunQueue queue_;
   std::list<Task*> waiting_;  // For memory, oldest first.
   std::map<const void*, int> sharers_;
+  std::map<size_t, int> admitted_;  // For each kind, the unfinished tasks that have their memory.
   int running_ = 0;
   int64_t reserved_ = 0;
   int64_t reserved_by_jumpers_ = 0;

@@ -180,6 +180,20 @@ TEST(Job, SmallOnesJumpTheQueueOnlyIntoMemoryThatItsHeadWillNotNeed) {
   EXPECT_EQ(medium->code(), StatusCode::kOk);
 }
 
+TEST(Job, AFloodOfOneKindLeavesHalfTheMemory) {
+  Harness harness;
+  std::vector<std::shared_ptr<Client>> flood(7);
+  for (auto& client : flood) {
+    client =
+        harness.Submit({.mib = 9, .chunked = true, .model = flood[0] ? flood[0]->model : nullptr});
+  }
+  harness.WaitUntil(2, 5);
+  EXPECT_LE(harness.engine.scheduler().load().reserved_bytes, 50 * kMiB);
+  EXPECT_EQ(harness.Submit({.mib = 40})->code(), StatusCode::kOk);
+  flood[0]->Cancel();
+  flood[5]->accepted.wait();
+}
+
 TEST(Job, WaitingMessagesCannotKeepTheOldestOut) {
   Harness harness;
   const auto holder = harness.Submit({.mib = 50, .chunked = true});

@@ -136,8 +136,8 @@ class WinogradConv : public Operator {
     const int64_t tile_bytes =
         std::max(input_vectors_, output_vectors_) * PointCount(shape_) * kernels_.lanes * 4;
     // A larger block reads the filter less often, but should leave room for it in the cache.
-    const bool large =
-        24 * tile_bytes <= machine_.l2_bytes / 3 || filter_bytes_ > 4 * machine_.l2_bytes;
+    const int64_t room = std::min(machine_.l2_bytes * 2 / 3, int64_t{384} << 10);
+    const bool large = 24 * tile_bytes <= room || filter_bytes_ > 4 * machine_.l2_bytes;
     return large ? 24 : 12;
   }
 

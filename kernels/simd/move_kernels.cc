@@ -282,7 +282,7 @@ struct Shuffle16 {
 // AVX-512 VBMI, which is asked for at run time because the first AVX-512 CPUs lack it.
 template <int kTerms>
 struct Shuffle64 {
-  [[gnu::target("avx512f,avx512bw,avx512vbmi")]] static void Run(
+  [[gnu::target(HWY_TARGET_STR ",avx512vbmi")]] static void Run(
       const ShufflePattern::Term* terms, const std::byte* source, int64_t source_step,
       std::byte* target, int64_t target_step, int64_t periods, int64_t ahead) {
     struct Loaded {

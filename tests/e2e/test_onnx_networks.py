@@ -56,7 +56,9 @@ def test_demo_model_segments_its_phantom(start_server, tmp_path):
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     """Exporting takes minutes, so $CUBOID_EXPORT_DIR may name a folder that keeps the files."""
-    return Path(os.environ.get("CUBOID_EXPORT_DIR") or tmp_path_factory.mktemp("exports"))
+    folder = Path(os.environ.get("CUBOID_EXPORT_DIR") or tmp_path_factory.mktemp("exports"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def compare(start_server, tmp_path, path, shape):

@@ -9,7 +9,7 @@ option(CUBOID_FUZZ "Build the libFuzzer targets, and instrument everything for t
 include(cmake/Settings.cmake)
 if(CUBOID_FUZZ)
   add_compile_options(-O1 -gline-tables-only -DNDEBUG -fsanitize=fuzzer-no-link,address,undefined
-                      -fno-sanitize-recover=all)
+                      -fno-sanitize-recover=all -Wno-pass-failed)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -13,7 +13,9 @@ function(cuboid_compile_kernels isa)
   target_include_directories(cuboid_simd_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(cuboid_simd_${isa} SYSTEM PRIVATE
     $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
-  target_compile_definitions(cuboid_simd_${isa} PRIVATE CUBOID_ISA=k${isa} ${ARGN})
+  # Highway is used as headers only, and its assertions would need its library.
+  target_compile_definitions(cuboid_simd_${isa} PRIVATE
+    CUBOID_ISA=k${isa} HWY_IS_DEBUG_BUILD=0 ${ARGN})
   target_compile_options(cuboid_simd_${isa} PRIVATE $<$<CONFIG:Release>:-O3> -ffp-contract=off)
   target_sources(cuboid_simd PRIVATE $<TARGET_OBJECTS:cuboid_simd_${isa}>)
 endfunction()

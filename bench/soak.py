@@ -75,7 +75,11 @@ class Traffic:
         try:
             return self.unary(self.random.uniform(0.0002, 0.003))
         except InferenceServerException as error:
-            return "DEADLINE_EXCEEDED" in error.status()
+            # A busy server refuses at once what it would finish late.
+            refused = "would miss this request's deadline" in error.message()
+            if refused or "DEADLINE_EXCEEDED" in error.status():
+                return True
+            raise
 
     def cancel(self) -> bool:
         call = self.stub.Run(half_upload(int(self.random.integers(2, 64))))
@@ -107,7 +111,9 @@ def main() -> int:
             while time.monotonic() < end:
                 action = str(traffic.random.choice(actions))
                 try:
-                    counts[action if getattr(traffic, action)() else "FAILED"] += 1
+                    if not getattr(traffic, action)():
+                        raise ValueError("gave a wrong result")
+                    counts[action] += 1
                 except Exception as error:
                     print(action, error)
                     counts["FAILED"] += 1

@@ -74,7 +74,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Result]:
                 # A peer that far behind after a warm run cannot be the fastest.
                 times = result.milliseconds
                 if not (engine in PEERS and times and min(times) > 1.5 * fastest_peer(results)):
-                    times += workers[engine].run(engine)
+                    times += workers[engine].run(engine, 1 if name == MESHNET else 3)
     print(name, *(f"{e}={number(min(r.milliseconds))}" for e, r in results.items()), flush=True)
     return results
 

@@ -121,9 +121,10 @@ constexpr int kMaxOutputs = kRegisters == 32 ? 6 : 5;
 constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 
 // Computes kOutputs channels from `channel` on, for kVectors vectors of voxels from `voxel` on.
-template <int kOutputs, int kVectors>
-HWY_NOINLINE void ConvolveTile(const NarrowRow& row, const OutputPlane& plane, int64_t channel,
-                               int64_t voxel) {
+// kTaps is the row's number of taps, or zero for any.
+template <int kOutputs, int kVectors, int kTaps>
+HWY_INLINE void ConvolveTileWith(const NarrowRow& row, const OutputPlane& plane, int64_t channel,
+                                 int64_t voxel) {
   constexpr int kLines = (kVectors * kLanes + kLineFloats - 1) / kLineFloats;
   Vector sum[kOutputs][kVectors];
   CUBOID_UNROLL for (auto& sums : sum) { CUBOID_UNROLL for (Vector& value : sums) value = Zeros(); }
@@ -135,7 +136,8 @@ HWY_NOINLINE void ConvolveTile(const NarrowRow& row, const OutputPlane& plane, i
         Prefetch<2>(wanted, voxel * wanted_stride + input * kVectors * kLanes + line * kLineFloats);
       }
       const float* from = row.tap_rows[r].input + input * row.channel_stride + voxel;
-      for (int64_t tap = 0; tap < row.taps; ++tap, weights += row.outputs) {
+      const int64_t taps = kTaps > 0 ? kTaps : row.taps;
+      for (int64_t tap = 0; tap < taps; ++tap, weights += row.outputs) {
         Vector x[kVectors];
         CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
           x[v] = LoadVector(from + tap * row.dilation + v * kLanes);
@@ -143,7 +145,7 @@ HWY_NOINLINE void ConvolveTile(const NarrowRow& row, const OutputPlane& plane, i
         CUBOID_UNROLL for (int o = 0; o < kOutputs; ++o) {
           const Vector weight = Splat(weights[o]);
           CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
-            sum[o][v] = hn::MulAdd(x[v], weight, sum[o][v]);
+            sum[o][v] = MulAddInPlace(x[v], weight, sum[o][v]);
           }
         }
       }
@@ -157,6 +159,14 @@ HWY_NOINLINE void ConvolveTile(const NarrowRow& row, const OutputPlane& plane, i
       StoreVector(hn::MulAdd(sum[o][v], scale, shift), to + v * kLanes);
     }
   }
+}
+
+// With few outputs, a loop over three taps would cost as much as their products.
+template <int kOutputs, int kVectors>
+HWY_NOINLINE void ConvolveTile(const NarrowRow& row, const OutputPlane& plane, int64_t channel,
+                               int64_t voxel) {
+  if (row.taps == 3) return ConvolveTileWith<kOutputs, kVectors, 3>(row, plane, channel, voxel);
+  ConvolveTileWith<kOutputs, kVectors, 0>(row, plane, channel, voxel);
 }
 
 template <int kVectors, int... kIndices>

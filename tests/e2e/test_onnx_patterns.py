@@ -346,3 +346,13 @@ def test_a_huge_constant_is_refused(serve):
     run = serve(n.model(n.ConstantOfShape(n.input(np.array([0, 0])))))
     with pytest.raises(cuboid.ResourceExhausted, match="constantofshape0"):
         run(np.array([2**20, 2**20]))
+
+
+def test_same_padding_of_a_short_transposed_kernel_is_refused(serve):
+    n = Net()
+    x = np.ones((1, 1, 3, 3, 3), np.float32)
+    y = n.ConvTranspose(
+        n.input(x), n.normal(1, 1, 1, 1, 1), auto_pad="SAME_UPPER", strides=[2, 2, 2]
+    )
+    with pytest.raises(cuboid.InvalidArgument, match="auto_pad.*shorter than its stride"):
+        serve(n.model(y))(x)

@@ -53,6 +53,10 @@ Padding TransposedPadding(const Call& call, const WindowOptions& window, const S
                    window.output_padding[axis]);
     const int64_t total =
         full - (sized ? CheckedAdd(sizes[axis], 0) : CheckedMul(input, window.strides[axis]));
+    // ONNX Runtime and ONNX's reference disagree on such a result.
+    Require(
+        sized || total >= 0,
+        "the attribute 'auto_pad' is not supported with a kernel that is shorter than its stride");
     const int64_t excess = std::max<int64_t>(total, 0);
     padding.before[axis] = AutoPadOf(call) == AutoPad::kSameUpper ? excess / 2 : (excess + 1) / 2;
     padding.after[axis] = total - padding.before[axis];

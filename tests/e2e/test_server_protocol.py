@@ -191,7 +191,9 @@ def test_a_header_is_refused_before_its_payload(server):
 def test_perf_analyzer_completes_a_run(server):
     flags = "-m conv3d -i grpc --shape input:1,8,8,8,4 --shape filter:3,3,3,4,4 --shape bias:4"
     flags += " --request-count 50"
-    assert "Throughput" in output_of(tool("perf_analyzer"), "-u", server.address, *flags.split())
+    # Not from PATH, where some of tritonclient's wheels put one that needs CUDA.
+    program = os.environ.get("CUBOID_PERF_ANALYZER") or pytest.skip("CUBOID_PERF_ANALYZER is unset")
+    assert "Throughput" in output_of(program, "-u", server.address, *flags.split())
 
 
 def examples(language, server):

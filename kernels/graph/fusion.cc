@@ -47,6 +47,11 @@ class PointwiseFusion {
   Graph TakeResult() { return std::move(result_); }
 
  private:
+  // A normalisation's scale is computed from its input.
+  bool Normalises(const Epilogue& epilogue) const {
+    return epilogue.scale && !result_.constant(*epilogue.scale);
+  }
+
   bool CanAbsorb(ValueId value, const Epilogue& next) const {
     const Node& node = result_.nodes_[value];
     if (!used_once_[value] || !node.op || !node.op->TakesEpilogue()) return false;
@@ -58,7 +63,7 @@ class PointwiseFusion {
     const bool composes = first.scale || first.shift;
     // (x - m) * s is exactly zero where x is m, and x * s - m * s is not. After a convolution or a
     // normalisation, x is rounded as much as that already.
-    const bool is_rounded = node.op->packing() || (first.scale && !result_.constant(*first.scale));
+    const bool is_rounded = node.op->packing() || Normalises(first);
     if (first.shift && (next.scale || next.shift) && !is_rounded) return false;
     return CanFollow(first, next) &&
            (!composes || (is_one_row(next.scale) && is_one_row(next.shift)));
@@ -70,8 +75,8 @@ class PointwiseFusion {
     for (ValueId& part : parts) {
       const Node node = result_.nodes_[part];
       const Epilogue& epilogue = node.epilogue;
-      if (node.kind == Node::Kind::kPointwise && !used_once_[part] && epilogue.scale &&
-          !result_.constant(*epilogue.scale) && !epilogue.residual && !epilogue.late_residual) {
+      if (node.kind == Node::Kind::kPointwise && !used_once_[part] && Normalises(epilogue) &&
+          !epilogue.residual && !epilogue.late_residual) {
         part = result_.Append(node);
       }
     }

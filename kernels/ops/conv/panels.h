@@ -15,7 +15,7 @@ class Panels {
 
   Panels(const Machine& machine, const ConvProblem& problem, Use use);
 
-  // Whether a few outputs fill their vector with several inputs at once.
+  // How many inputs go into a vector at once, which lets a few outputs fill it.
   int64_t fold() const { return fold_; }
   // The vector multiply-adds that one tap of one voxel takes, and the vectors that it fills.
   int64_t products_per_tap() const { return problem_.inputs / fold_ * vectors(); }

@@ -16,10 +16,11 @@ import cuboid
 OPERATORS = """
 Abs Add ArgMax AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant
 ConstantOfShape Conv ConvTranspose Div Elu Equal Erf Exp Expand Flatten Floor Gather Gelu Gemm
-GlobalAveragePool GlobalMaxPool GroupNormalization HardSigmoid HardSwish Identity
-InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax MatMul Max MaxPool Min Mish Mod
-Mul Neg Pad Pow PRelu ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize Selu Shape
-Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where
+GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish
+Identity InstanceNormalization LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul
+Max MaxPool Min Mish Mod Mul Neg Pad Pow PRelu ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd
+ReduceSum Relu Reshape Resize Selu Shape Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh
+Tile Transpose Unsqueeze Where
 """
 WIRE_TYPES = """
 BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FLOAT16 FLOAT DOUBLE BFLOAT16
@@ -93,4 +94,4 @@ def test_backend_node_cases(start_server, tmp_path):
     if wrong:
         pytest.fail("\n".join(f"{name}: {message}" for name, message in wrong.items()))
     assert not {name: why for name, why in refused.items() if not re.search(CLEAR_REFUSAL, why)}
-    assert answered >= 0.85 * len(carried)
+    assert answered >= 0.98 * len(carried)

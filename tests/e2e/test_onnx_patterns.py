@@ -67,6 +67,20 @@ def channels_last_from_tensorflow(n):
     return [n.Softmax(n.MatMul(n.Gelu(y), n.normal(4, 5)))]
 
 
+def unbiased_deviation_and_unit_length(n):
+    x = n.conv(n.volume(1, 2, 4, 5, 6), 2, 3)
+    count = n.Cast(n.ReduceProd(n.Shape(x), keepdims=0), to=TensorProto.FLOAT)
+    deviation = n.Div(n.ReduceL2(n.Sub(x, n.ReduceMean(x))), n.Sqrt(n.Sub(count, 1.0)))
+    return [n.Div(x, deviation), n.Div(x, n.ReduceL2(x, [1]))]
+
+
+def comparisons_with_ties_and_nan(n):
+    values = np.array([-1, 0, 1, np.nan, np.inf], np.float32)
+    a, b = (n.input(n.random.choice(values, shape)) for shape in [(1, 2, 3, 4, 5), (2, 1, 4, 5)])
+    tests = [n.Equal, n.Greater, n.GreaterOrEqual, n.Less, n.LessOrEqual]
+    return [n.Cast(test(a, b), to=TensorProto.FLOAT) for test in tests]
+
+
 def one_and_two_spatial_axes(n):
     image = n.Relu(n.conv(n.volume(2, 3, 9, 10), 3, 4, (3, 3), strides=[1, 2]))
     image = n.Concat(image, n.AveragePool(image, kernel_shape=[3, 3], pads=[1] * 4), axis=1)
@@ -168,6 +182,8 @@ PATTERNS = [
     unet,
     squeeze_and_excitation,
     channels_last_from_tensorflow,
+    unbiased_deviation_and_unit_length,
+    comparisons_with_ties_and_nan,
     one_and_two_spatial_axes,
     weights_and_shapes_as_inputs,
     outputs_that_are_inputs_constants_or_each_other,
@@ -268,6 +284,7 @@ def test_argmax_needs_class_scores(serve, ending, dtype, reason):
         (lambda n, x: n.ArgMax(x, axis=1, keepdims=0), np.int64),
         (lambda n, x: n.Cast(n.Add(n.ArgMax(x, axis=1, keepdims=0), 1), to=2), np.uint8),
         (lambda n, x: n.Mul(n.Sigmoid(n.ReduceMean(x, [1], keepdims=0)), n.normal(64)), np.float32),
+        (lambda n, x: n.Greater(n.Sigmoid(x), 0.5), np.bool_),
         (lambda n, x: n.ReduceMax(x, [4], keepdims=0), np.float32),
         (lambda n, x: n.LogSoftmax(n.Selu(n.Mish(x)), axis=1), np.float32),
         (lambda n, x: n.LayerNormalization(x, n.normal(64)), np.float32),

@@ -104,6 +104,10 @@ Kernel AnyKernel(Function function) {
       return KernelOf<T>([](T a, T b) { return a == b ? T{1} : T{0}; });
     case Function::kFloorMod:
       return KernelOf<T>([](T a, T b) { return scalar::FloorMod(a, b); });
+    case Function::kLess:
+      return KernelOf<T>([](T a, T b) { return a < b ? T{1} : T{0}; });
+    case Function::kLessOrEqual:
+      return KernelOf<T>([](T a, T b) { return a <= b ? T{1} : T{0}; });
     case Function::kMax:
       return KernelOf<T>([](T a, T b) { return scalar::Max(a, b); });
     case Function::kMin:

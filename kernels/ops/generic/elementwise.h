@@ -26,8 +26,10 @@ enum class Function {
   // Of two.
   kAdd,
   kDiv,
-  kEqual,     // 1 or 0, in the operands' type.
+  kEqual,     // Comparisons give 1 or 0, in the operands' type, and 0 for NaN.
   kFloorMod,  // With the divisor's sign.
+  kLess,
+  kLessOrEqual,
   kMax,
   kMin,
   kMul,

@@ -18,16 +18,18 @@ class Reduce final : public AlongAxisOperator {
 
   void Run(const RunArguments& arguments) const override {
     using Limits = std::numeric_limits<T>;
+    using Wide = std::conditional_t<std::is_integral_v<T>, T, double>;
     if (reduction_ == Reduction::kMax) {
       Fold<T>(arguments, Limits::has_infinity ? -Limits::infinity() : Limits::min(), 1,
               [](T a, T b) { return scalar::Max(a, b); });
     } else if (reduction_ == Reduction::kMin) {
       Fold<T>(arguments, Limits::has_infinity ? Limits::infinity() : Limits::max(), 1,
               [](T a, T b) { return scalar::Min(a, b); });
+    } else if (reduction_ == Reduction::kProduct) {
+      Fold<Wide>(arguments, 1, 1, [](Wide a, Wide b) { return scalar::Mul(a, b); });
     } else {
-      using Sum = std::conditional_t<std::is_integral_v<T>, T, double>;
-      Fold<Sum>(arguments, 0, reduction_ == Reduction::kMean ? length() : 1,
-                [](Sum a, Sum b) { return scalar::Add(a, b); });
+      Fold<Wide>(arguments, 0, reduction_ == Reduction::kMean ? length() : 1,
+                 [](Wide a, Wide b) { return scalar::Add(a, b); });
     }
   }
 

@@ -7,10 +7,10 @@
 
 namespace cuboid {
 
-enum class Reduction { kSum, kMean, kMax, kMin };
+enum class Reduction { kSum, kMean, kProduct, kMax, kMin };
 
-// The input has a ComputeType, and a floating-point one for the mean. FP32 is summed in FP64.
-// NaN passes on.
+// The input has a ComputeType, and a floating-point one for the mean. FP32 is summed and
+// multiplied in FP64. NaN passes on.
 OperatorPtr PlanReduce(const TensorSpec& input, int axis, Reduction reduction);
 
 // The INT64 index of the first largest element, or of the last. NaN counts as the largest.

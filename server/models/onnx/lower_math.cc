@@ -213,8 +213,11 @@ Values Mod(const Call& call) {
   return {call.builder.Apply(function, {call[0], call[1]})};
 }
 
-Values Equal(const Call& call) {
-  return {call.builder.Cast(Elementwise<Function::kEqual>(call)[0], DataType::kBool)};
+// With kFirst = 1, the operands change places.
+template <Function kFunction, size_t kFirst = 0>
+Values Compare(const Call& call) {
+  const Value ones = Arithmetic(call.builder, kFunction, call[kFirst], call[1 - kFirst]);
+  return {call.builder.Cast(ones, DataType::kBool)};
 }
 
 Values Where(const Call& call) {
@@ -295,15 +298,19 @@ std::vector<Rule> MathRules() {
       {"Clip", "Ttt", Clip},
       {"Div", "TT", Elementwise<Function::kDiv>},
       {"Elu", "T", Elu, {alpha}},
-      {"Equal", "TT", Equal},
+      {"Equal", "TT", Compare<Function::kEqual>},
       {"Erf", "T", Transcendental<Kind::kErf, Function::kErf>},
       {"Exp", "T", Transcendental<Kind::kExp, Function::kExp>},
       {"Floor", "T", Elementwise<Function::kFloor>},
       {"Gelu", "T", Gelu, {{"approximate", kText, {"none", "tanh"}}}},
       {"Gemm", "TTt", Gemm, {alpha, beta, {"transA"}, {"transB"}}},
+      {"Greater", "TT", Compare<Function::kLess, 1>},
+      {"GreaterOrEqual", "TT", Compare<Function::kLessOrEqual, 1>},
       {"HardSigmoid", "T", HardSigmoid, {alpha, beta}},
       {"HardSwish", "T", HardSwish},
       {"LeakyRelu", "T", LeakyRelu, {alpha}},
+      {"Less", "TT", Compare<Function::kLess>},
+      {"LessOrEqual", "TT", Compare<Function::kLessOrEqual>},
       {"Log", "T", Elementwise<Function::kLog>},
       {"MatMul", "TT", MatMul},
       {"Max", "T+", Extreme<Function::kMax>},

@@ -40,17 +40,30 @@ Value ReduceAxes(Builder& builder, const Value& x, AxisOrder axes, Reduction red
   return builder.Cast(result, x.type);
 }
 
+// Reduces `x` along the axes that the node names.
+Value ReduceAsAsked(const Call& call, const Value& x, Reduction reduction) {
+  AxisOrder axes = AxesOf(call.Integers(1, "axes"), x.rank());
+  if (axes.empty() && !call.Flag("noop_with_empty_axes")) axes = IdentityOrder(x.rank());
+  const Value result = ReduceAxes(call.builder, x, axes, reduction);
+  return call.Flag("keepdims", true) ? result : WithoutAxes(result, axes);
+}
+
 template <Reduction kReduction>
 Values Reduce(const Call& call) {
-  AxisOrder axes = AxesOf(call.Integers(1, "axes"), call[0].rank());
-  if (axes.empty() && !call.Flag("noop_with_empty_axes")) axes = IdentityOrder(call[0].rank());
   // The largest of no elements is the least value of the wider type that they are reduced in.
   const DataType type = call[0].type;
-  Require(kReduction == Reduction::kSum || IsFloat(type) || type == ComputeType(type) ||
-              ElementCount(call[0].shape) > 0,
+  Require(kReduction == Reduction::kSum || kReduction == Reduction::kProduct || IsFloat(type) ||
+              type == ComputeType(type) || ElementCount(call[0].shape) > 0,
           "an empty ", type, " tensor is not supported");
-  const Value result = ReduceAxes(call.builder, call[0], axes, kReduction);
-  return {call.Flag("keepdims", true) ? result : WithoutAxes(result, axes)};
+  return {ReduceAsAsked(call, call[0], kReduction)};
+}
+
+Values ReduceL2(const Call& call) {
+  Require(IsFloat(call[0].type), "only floating-point types are supported");
+  Builder& builder = call.builder;
+  const Value x = Widened(builder, call[0]);
+  const Value squares = ReduceAsAsked(call, builder.Apply(Function::kMul, {x, x}), Reduction::kSum);
+  return {builder.Cast(builder.Apply(Function::kSqrt, {squares}), call[0].type)};
 }
 
 template <Reduction kReduction>
@@ -217,9 +230,11 @@ std::vector<Rule> ReductionRules() {
        .attributes = {{"axis"}, epsilon, {"stash_type", kInteger, {"1"}}},
        .many_outputs = true},
       {"LogSoftmax", "T", LogSoftmax, {{"axis"}}},
+      {"ReduceL2", "Ts", ReduceL2, reducing},
       {"ReduceMax", "Ts", Reduce<Reduction::kMax>, reducing},
       {"ReduceMean", "Ts", Reduce<Reduction::kMean>, reducing},
       {"ReduceMin", "Ts", Reduce<Reduction::kMin>, reducing},
+      {"ReduceProd", "Ts", Reduce<Reduction::kProduct>, reducing},
       {"ReduceSum", "Ts", Reduce<Reduction::kSum>, reducing},
       {"Softmax", "T", Softmax, {{"axis"}}},
   };

@@ -15,7 +15,8 @@ namespace {
 
 // The most tiles that a whole team takes through the stages together.
 constexpr int64_t kTeamBlockTiles = 96;
-// Each vector of each tile lies in a page of its own, so a larger product outgrows the TLB.
+// Each vector of each tile lies in a page of its own, so a larger product outgrows the TLB. The
+// last one takes what is left as well, if that would not fill a register tile.
 constexpr int64_t kProductTiles = 24;
 
 class WinogradConv : public Operator {
@@ -316,13 +317,13 @@ class WinogradConv : public Operator {
       const int64_t next =
           std::max(point_offsets_[std::min(point + 1, last_point)], offset + kCacheLine / 4);
       product.weights = weights + point * point_weights_;
-      for (int64_t first = 0; first < tiles; first += kProductTiles) {
+      for (int64_t first = 0; first < tiles; first += product.tiles) {
         const int64_t at = offset + first * tile_floats_;
         product.input = input.points + at;
         product.output = output.points + at;
-        product.tiles = std::min(kProductTiles, tiles - first);
-        product.next_input =
-            first + kProductTiles < tiles ? kProductTiles * tile_floats_ : next - at;
+        const bool is_last = tiles - first < kProductTiles + kernels_.tile_rows;
+        product.tiles = is_last ? tiles - first : kProductTiles;
+        product.next_input = is_last ? next - at : kProductTiles * tile_floats_;
         kernels_.multiply(product, queue);
       }
     }

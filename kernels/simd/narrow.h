@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/simd/isa.h"
 #include "kernels/simd/pointwise.h"
@@ -9,12 +10,20 @@
 namespace cuboid {
 
 // One row of the window: the input row with its channels apart, and its weights as
-// [input channel][tap][output channel].
+// [phase][input channel][tap][output channel].
 struct NarrowTaps {
   const float* input;
   const float* weights;
-  // A row of interleaved voxels to fetch meanwhile, for the next output row.
+  // Any row of interleaved voxels to fetch meanwhile, for the next output row.
   Voxels<const float> wanted;
+};
+
+// The outputs of a transposed row that lie a stride apart, and so have the same taps. Any other row
+// is a single phase.
+struct NarrowPhase {
+  int64_t taps;
+  int64_t first_column;
+  int64_t first_weight;
 };
 
 // One output row. All rows that the kernels read or write have `channel_stride` floats for each
@@ -22,19 +31,21 @@ struct NarrowTaps {
 struct NarrowRow {
   const NarrowTaps* tap_rows;
   int64_t tap_row_count;
-  int64_t taps;
+  std::span<const NarrowPhase> phases;
   int64_t dilation;
   int64_t inputs;
   int64_t outputs;
   int64_t channel_stride;
   int64_t first_voxel;
   int64_t voxels;
-  // Room for 2 * outputs * channel_stride floats.
+  // Room for (2 * phases * outputs + 1) * channel_stride floats.
   float* scratch;
 };
 
 struct NarrowKernels {
   int lanes;
+  // Up to this many channels are regrouped by permutes, and more by transposing squares.
+  int permuted_channels;
 
   // Puts each channel of `count` voxels in a row of its own.
   void (*split_channels)(Voxels<const float> input, int64_t count, int64_t channels, float* rows,

@@ -73,11 +73,12 @@ HWY_INLINE int64_t Opaque(int64_t value) {
   return value;
 }
 
-// MulAdd for long unrolled code with few registers, where GCC would reorder it and spill the sums.
+// MulAdd for long unrolled code, where GCC would reorder it and spill the sums, or load an operand
+// again for each use.
 HWY_INLINE Vector MulAddInPlace(Vector a, Vector b, Vector sum) {
-#if HWY_TARGET == HWY_AVX2
-  __m256 raw = sum.raw;
-  asm("vfmadd231ps %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  auto raw = sum.raw;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
   return Vector{raw};
 #else
   return hn::MulAdd(a, b, sum);

@@ -8,8 +8,12 @@ namespace {
 
 double VoxelCost(const Panels& panels, const ConvProblem& problem) {
   constexpr double kStoreCost = 6;
-  return problem.TapsPerOutput() * static_cast<double>(panels.products_per_tap()) +
-         kStoreCost * static_cast<double>(panels.vectors());
+  constexpr double kUnfoldCost = 8;
+  // A tile of one vector has a load for each product, and waits for them.
+  const double stalls = panels.vectors() == problem.groups ? 1.4 : 1;
+  return problem.TapsPerOutput() * static_cast<double>(panels.products_per_tap()) * stalls +
+         (kStoreCost + (panels.fold() > 1 ? kUnfoldCost : 0)) *
+             static_cast<double>(panels.vectors());
 }
 
 class DirectConv : public WindowOperator {

@@ -1,7 +1,11 @@
 #include "kernels/ops/conv/narrow.h"
 
 #include <algorithm>
+#include <limits>
+#include <utility>
+#include <vector>
 
+#include "kernels/base/text.h"
 #include "kernels/ops/output_plane.h"
 #include "kernels/simd/narrow.h"
 
@@ -11,37 +15,82 @@ namespace {
 constexpr int64_t kMaxOutputs = 15;
 constexpr int64_t kMaxBlockWidth = 512;
 constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+constexpr int64_t kMaxPhases = 8;
 constexpr double kTaskCycles = 1e6;
+
+// The most taps that one output has. Only a transposed axis has a stride here.
+int64_t LiveTaps(const WindowAxis& axis) { return CeilDiv(axis.taps, axis.stride); }
+
+// Where an output takes a tap from, padding included, or nothing if it does not take that tap.
+std::optional<int64_t> SourceOf(const WindowAxis& axis, int64_t output, int64_t tap) {
+  if (!axis.transposed) return output + tap * axis.dilation - axis.pad_before;
+  const int64_t spread = output + axis.pad_before - tap;
+  return spread % axis.stride == 0 ? std::optional(spread / axis.stride) : std::nullopt;
+}
+
+// The taps along the width, for each phase in the order of the columns that they read.
+struct WidthTaps {
+  std::vector<NarrowPhase> phases;
+  std::vector<int64_t> order;
+  // The first column that output 0 and its phases read.
+  int64_t left = std::numeric_limits<int64_t>::max();
+
+  explicit WidthTaps(const ConvProblem& problem) {
+    const WindowAxis& axis = problem.geometry.axes[2];
+    for (int64_t output = 0; output < axis.stride; ++output) {
+      NarrowPhase phase = {0, 0, std::ssize(order) * problem.inputs * problem.outputs};
+      for (int64_t i = 0; i < axis.taps; ++i) {
+        const int64_t tap = axis.transposed ? axis.taps - 1 - i : i;
+        const std::optional<int64_t> column = SourceOf(axis, output, tap);
+        if (!column) continue;
+        if (phase.taps++ == 0) phase.first_column = *column;
+        left = std::min(left, *column);
+        order.push_back(tap);
+      }
+      phases.push_back(phase);
+    }
+    for (NarrowPhase& phase : phases) phase.first_column -= phase.taps > 0 ? left : 0;
+  }
+};
 
 // A task walks down rows that lie a dilation apart. It keeps the window's input rows with their
 // channels apart and their padding filled in, and replaces one row of each plane as it steps.
 struct Blocks {
   int64_t across;
-  int64_t width;
+  int64_t width;  // In outputs of one phase.
+  int64_t input_width;
   int64_t channel_stride;
   int64_t tap_rows;
 
-  explicit Blocks(const WindowGeometry& geometry)
-      : across(CeilDiv(geometry.axes[2].output, kMaxBlockWidth)),
-        width(RoundUp(CeilDiv(geometry.axes[2].output, across), kLineFloats)),
-        channel_stride(RoundUp(width + geometry.axes[2].span() - 1, kLineFloats)),
-        tap_rows(geometry.axes[0].taps * geometry.axes[1].taps) {}
+  explicit Blocks(const WindowGeometry& geometry) {
+    const auto& [depth, height, columns] = geometry.axes;
+    const int64_t outputs = CeilDiv(columns.output, columns.stride);
+    width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, kMaxBlockWidth)), kLineFloats);
+    across = CeilDiv(outputs, width);
+    input_width = width + CeilDiv(columns.span() - 1, columns.stride);
+    channel_stride = RoundUp(input_width, kLineFloats);
+    tap_rows = LiveTaps(depth) * LiveTaps(height);
+  }
 };
 
 double RowCost(const NarrowKernels& kernels, const ConvProblem& problem, const Blocks& blocks) {
-  const auto lanes = static_cast<double>(kernels.lanes);
-  const auto inputs = static_cast<double>(problem.inputs);
-  const auto outputs = static_cast<double>(problem.outputs);
-  // Most loads straddle cache lines, which is the limit when there are few outputs.
-  const double products = problem.TapsPerOutput() * inputs * std::max(outputs, 2.5);
-  const auto regroup = [&](double channels) {
-    return channels * (channels <= std::min(lanes - 1, 8.0) ? channels + 3 : 1.5 * lanes);
+  const auto& [depth, height, width] = problem.geometry.axes;
+  const auto regroup = [&](int64_t channels) {
+    constexpr int64_t kSquareCostPerVector = 14;
+    return static_cast<double>(channels <= kernels.permuted_channels
+                                   ? channels * (channels + 3)
+                                   : RoundUp(channels, kernels.lanes) * kSquareCostPerVector);
   };
-  const double split = static_cast<double>(problem.geometry.axes[0].taps) * regroup(inputs);
+  // Most loads straddle cache lines, which is the limit when there are few outputs.
+  const double products = problem.TapsPerOutput() *
+                          static_cast<double>(width.stride * problem.inputs) *
+                          std::max(static_cast<double>(problem.outputs), 2.5);
+  const double split = static_cast<double>(depth.taps) /
+                       static_cast<double>(depth.stride * height.stride) * regroup(problem.inputs);
   constexpr double kRowOverhead = 300;
-  return ((products + regroup(outputs)) * static_cast<double>(blocks.width) +
+  return ((products + regroup(width.stride * problem.outputs)) * static_cast<double>(blocks.width) +
           split * static_cast<double>(blocks.channel_stride)) /
-             lanes +
+             kernels.lanes +
          kRowOverhead;
 }
 
@@ -50,6 +99,7 @@ class NarrowConv : public Operator {
   NarrowConv(const Machine& machine, const ConvProblem& problem)
       : Operator(problem.Output()),
         problem_(problem),
+        taps_(problem),
         blocks_(problem.geometry),
         kernels_(KernelsFor<NarrowKernels>(machine.isa)),
         row_cost_(RowCost(kernels_, problem, blocks_)) {}
@@ -72,18 +122,26 @@ class NarrowConv : public Operator {
   }
 
   std::optional<Packing> packing() const override {
-    return Packing{1, blocks_.tap_rows * RowWeights() * 4, problem_.PackingKey("narrow")};
+    const WindowAxis& width = problem_.geometry.axes[2];
+    return Packing{1, problem_.geometry.taps() * problem_.inputs * problem_.outputs * 4,
+                   problem_.PackingKey(width.transposed
+                                           ? StrCat("narrow ", width.stride, " ", width.pad_before)
+                                           : "narrow")};
   }
 
   void Pack(const Team& /*team*/, const std::byte* weights, std::byte* packed) const override {
     const ConvProblem& p = problem_;
-    const int64_t taps = p.geometry.axes[2].taps;
     auto* to = reinterpret_cast<float*>(packed);
-    for (int64_t row = 0; row < blocks_.tap_rows; ++row) {
-      for (int64_t i = 0; i < p.inputs * taps; ++i) {
-        const float* from = reinterpret_cast<const float*>(weights) +
-                            p.TapOffset(row * taps + i % taps) + i / taps * p.input_stride;
-        for (int64_t o = 0; o < p.outputs; ++o) *to++ = from[o * p.output_stride];
+    for (int64_t first = 0; first < p.geometry.taps(); first += p.geometry.axes[2].taps) {
+      const int64_t* order = taps_.order.data();
+      for (const NarrowPhase& phase : taps_.phases) {
+        for (int64_t i = 0; i < p.inputs * phase.taps; ++i) {
+          const float* from = reinterpret_cast<const float*>(weights) +
+                              p.TapOffset(first + order[i % phase.taps]) +
+                              i / phase.taps * p.input_stride;
+          for (int64_t o = 0; o < p.outputs; ++o) *to++ = from[o * p.output_stride];
+        }
+        order += phase.taps;
       }
     }
   }
@@ -112,67 +170,82 @@ class NarrowConv : public Operator {
   }
   int64_t InputRowFloats() const { return problem_.inputs * blocks_.channel_stride; }
   int64_t RowFloats() const {
-    return blocks_.tap_rows * InputRowFloats() + 2 * problem_.outputs * blocks_.channel_stride;
+    return blocks_.tap_rows * InputRowFloats() +
+           (2 * std::ssize(taps_.phases) * problem_.outputs + 1) * blocks_.channel_stride;
   }
 
+  // `first_column` counts the outputs of one phase.
   void RunRows(const RunArguments& arguments, int64_t plane, int64_t first_row, int64_t rows,
                int64_t first_column, float* scratch) const {
     const WindowAxis& depth = problem_.geometry.axes[0];
     const WindowAxis& height = problem_.geometry.axes[1];
     const WindowAxis& width = problem_.geometry.axes[2];
-    const int64_t left = first_column - width.pad_before;
+    const int64_t left = first_column + taps_.left;
     const Range columns = {std::max<int64_t>(left, 0),
-                           std::min(left + blocks_.width + width.span() - 1, width.input)};
+                           std::min(left + blocks_.input_width, width.input)};
+    std::vector<std::pair<int64_t, const float*>> planes;  // Each tap's number and its first voxel.
+    for (int64_t d = 0; d < depth.taps && !columns.empty(); ++d) {
+      const int64_t z = SourceOf(depth, plane % depth.output, d).value_or(-1);
+      if (z < 0 || z >= depth.input) continue;
+      planes.emplace_back(
+          d, VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z, columns.begin)
+                 .data);
+    }
     auto* tap_rows = reinterpret_cast<NarrowTaps*>(scratch + RowFloats());
     NarrowRow row = {.tap_rows = tap_rows,
-                     .taps = width.taps,
+                     .phases = taps_.phases,
                      .dilation = width.dilation,
                      .inputs = problem_.inputs,
                      .outputs = problem_.outputs,
                      .channel_stride = blocks_.channel_stride,
-                     .voxels = std::min(blocks_.width, width.output - first_column),
+                     .voxels = std::min(blocks_.width * width.stride,
+                                        width.output - first_column * width.stride),
                      .scratch = scratch + blocks_.tap_rows * InputRowFloats()};
     std::fill(scratch, row.scratch, 0.0F);
     const OutputPlane target = OutputPlaneOf(arguments, output().shape, plane);
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
+    const int64_t voxel_stride = arguments.inputs[0].voxel_stride;
+    const int64_t row_stride = width.input * voxel_stride;
+    const int64_t slots = LiveTaps(height);
 
+    int64_t last_kept = -1;
     for (int64_t step = 0; step < rows; ++step) {
       const int64_t output_row = first_row + step * height.dilation;
-      row.first_voxel = output_row * width.output + first_column;
+      row.first_voxel = output_row * width.output + first_column * width.stride;
       row.tap_row_count = 0;
-      for (int64_t d = 0; d < depth.taps && !columns.empty(); ++d) {
-        const int64_t z = plane % depth.output + d * depth.dilation - depth.pad_before;
-        if (z < 0 || z >= depth.input) continue;
-        for (int64_t h = 0, slot = step % height.taps; h < height.taps; ++h, ++slot) {
-          const int64_t y = output_row + h * height.dilation - height.pad_before;
-          if (y < 0 || y >= height.input) continue;
-          float* kept =
-              scratch +
-              (d * height.taps + slot - (slot < height.taps ? 0 : height.taps)) * InputRowFloats();
-          const auto source = [&](int64_t source_row) {
-            return VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z,
-                            source_row * width.input + columns.begin);
-          };
-          if (step == 0 || h + 1 == height.taps) {
-            kernels_.split_channels(source(y), columns.size(), problem_.inputs,
-                                    kept + columns.begin - left, blocks_.channel_stride);
-          }
-          Voxels<const float> wanted = {kept, 0};
-          if (h + 1 == height.taps && y + height.dilation < height.input) {
-            wanted = source(y + height.dilation);
-          } else if (row.tap_row_count == 0) {
-            wanted = {target.output.data + row.first_voxel * target.output.stride,
-                      target.output.stride};
+      const int64_t last_old = last_kept;
+      // The newest rows go first, which gives what they fetch the most time to arrive.
+      for (int64_t i = 0; i < height.taps; ++i) {
+        const int64_t h = height.transposed ? i : height.taps - 1 - i;
+        const int64_t y = SourceOf(height, output_row, h).value_or(-1);
+        if (y < 0 || y >= height.input) continue;
+        float* kept = scratch + y / height.dilation % slots * InputRowFloats();
+        for (const auto& [d, first] : planes) {
+          Voxels<const float> wanted;
+          if (y > last_old) {
+            kernels_.split_channels({first + y * row_stride, voxel_stride}, columns.size(),
+                                    problem_.inputs, kept + columns.begin - left,
+                                    blocks_.channel_stride);
+            if (y + height.dilation < height.input) {
+              wanted = {first + (y + height.dilation) * row_stride, voxel_stride};
+            }
           }
           tap_rows[row.tap_row_count++] = {kept, weights + (d * height.taps + h) * RowWeights(),
                                            wanted};
+          kept += slots * InputRowFloats();
         }
+        last_kept = std::max(last_kept, y);
+      }
+      if (row.tap_row_count > 0 && !tap_rows[row.tap_row_count - 1].wanted.data) {
+        const auto [data, stride] = target.output;
+        tap_rows[row.tap_row_count - 1].wanted = {data + row.first_voxel * stride, stride};
       }
       kernels_.convolve(row, target);
     }
   }
 
   ConvProblem problem_;
+  WidthTaps taps_;
   Blocks blocks_;
   const NarrowKernels& kernels_;
   double row_cost_;
@@ -187,9 +260,12 @@ std::optional<double> NarrowCost(const Machine& machine, const ConvProblem& prob
   const double kept_bytes = 4.0 * static_cast<double>(blocks.tap_rows) *
                             static_cast<double>(problem.inputs) *
                             static_cast<double>(blocks.channel_stride);
-  if (problem.groups > 1 || problem.outputs > kMaxOutputs || axes[0].transposed ||
+  const auto suits = [](const WindowAxis& axis) {
+    return axis.transposed ? axis.dilation == 1 && axis.stride <= kMaxPhases : axis.stride == 1;
+  };
+  if (problem.groups > 1 || problem.outputs > kMaxOutputs ||
       kept_bytes > static_cast<double>(machine.l2_bytes) ||
-      std::any_of(axes.begin(), axes.end(), [](const WindowAxis& a) { return a.stride > 1; })) {
+      !std::all_of(axes.begin(), axes.end(), suits)) {
     return std::nullopt;
   }
   return RowCost(kernels, problem, blocks) *

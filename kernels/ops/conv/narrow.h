@@ -1,4 +1,5 @@
-// Convolution with vectors along the width, for one group of few output channels and no strides.
+// Convolution with vectors along the width, for one group of few output channels. It may be
+// transposed or dilated, but not both, and not otherwise strided.
 #pragma once
 
 #include <optional>

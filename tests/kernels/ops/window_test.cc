@@ -230,9 +230,33 @@ TEST(Conv, NarrowMatchesTheReference) {
                             .padding = {{}, RandomAxes(random, 0, 5), RandomAxes(random, 0, 5)}}};
     const Axes3 taps = RandomAxes(random, 1, 3);
     const Shape input = {1, 7, Between(random, 7, 9), i == 0 ? 1100 : Between(random, 7, 90),
-                         1 + i % 10};
+                         1 + i % 19};
     const ConvCase problem = MakeCase(random, DataType::kFp32, input,
-                                      {taps[0], taps[1], taps[2], input[4], 1 + i % 9}, options);
+                                      {taps[0], taps[1], taps[2], input[4], 1 + i % 15}, options);
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1, PlanNarrow(Machine::Host(isa), checked));
+    }
+  }
+}
+
+TEST(Conv, TransposedNarrowMatchesTheReference) {
+  Random random(12);
+  for (int i = 0; i < 40; ++i) {
+    const Axes3 taps = RandomAxes(random, 1, 5);
+    ConvOptions options = {{.strides = RandomAxes(random, 1, 3), .transposed = true}};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      options.window.padding.before[axis] = Between(random, -2, (taps[axis] - 1) / 2);
+      options.window.padding.after[axis] = Between(random, -1, (taps[axis] - 1) / 2);
+      options.window.output_padding[axis] = Between(random, 0, options.window.strides[axis] - 1);
+    }
+    const Shape input = {Between(random, 1, 2), 2, Between(random, 1, 5),
+                         i == 0 ? 600 : Between(random, 1, 70), 1 + i % 20};
+    ConvCase problem = MakeCase(random, DataType::kFp32, input,
+                                {taps[0], taps[1], taps[2], input[4], 1 + i % 13}, options);
+    problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
     const ConvProblem checked =
         ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
     const std::vector<double> expected = problem.Expected();

@@ -65,21 +65,38 @@ HWY_NOINLINE void ReduceTile(const WindowRegion& region, const Tile& tile,
   }
 }
 
+// What the tiles of a region share when they slide along its rows.
+struct Slide {
+  const WindowRegion& region;
+  ChannelwiseOperands operands;
+  int64_t channels;
+  // The row that no tile has read yet, and how many of its voxels to fetch with each row of taps.
+  int64_t fresh_offset;
+  int64_t fresh_voxels;
+};
+
 // For kVoxels neighbours in a row and kTaps adjacent taps, which then share their loads.
-template <int kTaps, int kVoxels, int kVectors>
-HWY_NOINLINE void SlideTile(const WindowRegion& region, const float* input, const float* weights,
-                            int64_t tap_floats, float* results) {
+template <int kTaps, int kVoxels, int kVectors, bool kPartial>
+HWY_NOINLINE void SlideTile(const Slide& slide, const float* input, const float* weights,
+                            float* results) {
+  const WindowRegion& region = slide.region;
   Vector sum[kVectors][kVoxels];
   CUBOID_UNROLL for (auto& sums : sum) { CUBOID_UNROLL for (Vector& value : sums) value = Zeros(); }
   const int64_t step = region.input_column_step;
+  const int64_t tap_floats = slide.operands.tap_floats;
+  int64_t fresh = slide.fresh_offset;
   for (const TapRow* row = region.tap_rows; row != region.tap_rows + region.tap_row_count; ++row) {
+    for (int64_t m = 0; m < slide.fresh_voxels; ++m, fresh += step) {
+      CUBOID_UNROLL for (int c = 0; c < kVectors * kLanes; c += kLineFloats)
+          Prefetch<2>(input, fresh + c);
+    }
     CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
       const float* from = input + Opaque(row->input_offset + v * kLanes);
       Vector w[kTaps];
       CUBOID_UNROLL for (int t = 0; t < kTaps; ++t) w[t] =
           LoadVector(weights + (row->tap + t) * tap_floats + v * kLanes);
       CUBOID_UNROLL for (int column = 0; column < kVoxels + kTaps - 1; ++column, from += step) {
-        const Vector x = LoadVector(from);
+        const Vector x = LoadLanes<kPartial>(from, slide.channels);
         CUBOID_UNROLL for (int t = 0; t < kTaps; ++t) {
           if (column < t || column - t >= kVoxels) continue;
           sum[v][column - t] = MulAddInPlace(x, w[t], sum[v][column - t]);
@@ -93,43 +110,60 @@ HWY_NOINLINE void SlideTile(const WindowRegion& region, const float* input, cons
   }
 }
 
-// The last tile of a row and the last vector of a voxel overlap the ones before them.
+// Every channel of a tile. A voxel's last vector overlaps the one before it.
+template <int kTaps, int kVoxels>
+HWY_INLINE void SlideChannels(const Slide& slide, const float* input, int64_t first_voxel,
+                              int64_t skipped_voxels, const OutputPlane& plane) {
+  constexpr int kVectors = kLanes < kLineFloats ? 2 : 1;
+  constexpr int64_t kStep = int64_t{kVectors} * kLanes;
+  HWY_ALIGN float results[kVoxels * kWidth];
+  for (int64_t done = 0; done < slide.channels; done += kWidth) {
+    const int64_t first = std::clamp<int64_t>(slide.channels - kLanes, 0, done);
+    const int64_t width = std::min(kWidth, slide.channels - first);
+    const auto run = [&](auto tile, int64_t c) {
+      tile(slide, input + first + c, slide.operands.weights + first + c, results + c);
+    };
+    int64_t c = 0;
+    for (; c + kStep <= width; c += kStep) run(SlideTile<kTaps, kVoxels, kVectors, false>, c);
+    for (; c < width && width >= kLanes; c += kLanes) {
+      run(SlideTile<kTaps, kVoxels, 1, false>, std::min(c, width - kLanes));
+    }
+    if (width < kLanes) run(SlideTile<kTaps, kVoxels, 1, true>, 0);
+    Finish(plane, {{results + skipped_voxels * kWidth, kWidth},
+                   kVoxels - skipped_voxels,
+                   nullptr,
+                   first_voxel + skipped_voxels,
+                   first,
+                   width});
+  }
+}
+
+// Goes down strips so narrow that a row is still in the first-level cache for the next one. The
+// last tile of a row overlaps the one before it.
 template <int kTaps>
 bool SlideRows(const WindowRegion& region, const float* input, const ChannelwiseOperands& operands,
                int64_t channels, const OutputPlane& plane) {
-  constexpr int kVoxels = (kRegisters - kTaps - 1) / 2;
-  constexpr int64_t kPair = int64_t{2} * kLanes;
-  if (region.taps_per_row != kTaps || region.columns < kVoxels || channels < kLanes ||
+  constexpr int kVoxels = std::min((kRegisters - kTaps - 1) / 2, 12);
+  // Fewer do better by filling a vector with several voxels.
+  constexpr int64_t kLeastChannels = std::min(kLanes, 5);
+  constexpr int64_t kStripFloats = 768;
+  if (region.taps_per_row != kTaps || region.columns < kVoxels || channels < kLeastChannels ||
       region.tap_row_count == 0 || region.tap_step != 1 || region.voxel_column_step != 1 ||
       region.input_tap_step != region.input_column_step) {
     return false;
   }
-  const int64_t newest =
-      region.tap_rows[region.tap_row_count - 1].input_offset + region.input_row_step;
-  HWY_ALIGN float results[kVoxels * kWidth];
-  for (int64_t row = 0; row < region.rows; ++row) {
-    for (int64_t next = 0; next < region.columns; next += kVoxels) {
-      const int64_t column = std::min(next, region.columns - kVoxels);
-      const float* from = input + row * region.input_row_step + column * region.input_column_step;
-      const int64_t voxel = region.first_voxel + row * region.voxel_row_step + column;
-      for (int64_t done = 0; done < channels; done += kWidth) {
-        const int64_t first = std::min(done, channels - kLanes);
-        const int64_t width = std::min(kWidth, channels - first);
-        for (int64_t c = 0; c < width; c += kPair) {
-          CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
-              Prefetch<2>(from, newest + m * region.input_column_step + first + c);
-          const auto slide = [&](auto tile, int64_t at) {
-            tile(region, from + first + at, operands.weights + first + at, operands.tap_floats,
-                 results + at);
-          };
-          if (width - c >= kPair) {
-            slide(SlideTile<kTaps, kVoxels, 2>, c);
-            continue;
-          }
-          if (width - c > kLanes) slide(SlideTile<kTaps, kVoxels, 1>, c);
-          slide(SlideTile<kTaps, kVoxels, 1>, width - kLanes);
-        }
-        Finish(plane, {{results, kWidth}, kVoxels, nullptr, voxel, first, width});
+  const Slide slide = {
+      region, operands, channels,
+      region.tap_rows[region.tap_row_count - 1].input_offset + region.input_row_step,
+      CeilDiv(kVoxels, region.tap_row_count)};
+  const int64_t strip = RoundUp(CeilDiv(kStripFloats, channels), kVoxels);
+  for (int64_t left = 0; left < region.columns; left += strip) {
+    for (int64_t row = 0; row < region.rows; ++row) {
+      for (int64_t next = left; next < std::min(left + strip, region.columns); next += kVoxels) {
+        const int64_t column = std::min(next, region.columns - kVoxels);
+        SlideChannels<kTaps, kVoxels>(
+            slide, input + row * region.input_row_step + column * region.input_column_step,
+            region.first_voxel + row * region.voxel_row_step + column, next - column, plane);
       }
     }
   }

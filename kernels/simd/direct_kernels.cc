@@ -1,3 +1,5 @@
+#include <cstdlib>
+
 #include "kernels/simd/panel.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,6 +30,18 @@ HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const Outpu
   FinishTile(panel, tile, plane, sum);
 }
 
+template <int kVoxels>
+HWY_INLINE void PrefetchWindows(const Panel& panel, const Tile& tile) {
+  for (const TapRow* row = panel.first_row; row != panel.end_row; ++row) {
+    for (int64_t run = 0; run < panel.runs; ++run) {
+      for (int64_t i = 0; i < panel.length; i += kLineFloats) {
+        const int64_t at = row->input_offset + run * panel.input_step + i;
+        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) Prefetch<2>(tile.inputs[m], at);
+      }
+    }
+  }
+}
+
 template <int kVectors, int kFold>
 void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input_channels,
                    const float* weights, Range channels, const OutputPlane& plane) {
@@ -35,9 +49,26 @@ void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   const Panel panel =
       MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels, plane);
-  Tile tile;
+  // With a stride, most rows of a window are new, and not only the last that the walker fetches.
+  const bool is_strided =
+      region.input_column_step > std::abs(region.input_tap_step) && panel.length >= kLineFloats;
+  Tile tile = {};
+  TileWalker ahead(region, input);
+  if (is_strided) ahead.Take<kVoxels>(tile);
   for (TileWalker walker(region, input); !walker.done();) {
+    if (is_strided && !ahead.done()) {
+      ahead.Take<kVoxels>(tile);
+      PrefetchWindows<kVoxels>(panel, tile);
+    }
     walker.Take<kVoxels>(tile);
+    if (!plane.streaming) {
+      const auto [output, stride] = plane.output;
+      const int64_t next = kVoxels * region.voxel_column_step * stride + channels.begin;
+      CUBOID_UNROLL for (int64_t c = 0; c < kWidth; c += kLineFloats) {
+        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
+            Prefetch(output, tile.voxels[m] * stride + next + c);
+      }
+    }
     if (tile.count > kVoxels / 2) {
       ConvolveTile<kVoxels, kVectors, kFold>(panel, tile, plane);
     } else if (tile.count > 1) {

@@ -10,10 +10,12 @@ namespace cuboid::HWY_NAMESPACE {
 // Each voxel of a tile takes a general register for its pointer.
 constexpr int kMaxTileVoxels = 8;
 
-struct Tile {
-  int count;
+// A vector store that straddled two cache lines could not be read back until the last tile's
+// results had reached the cache.
+struct alignas(64) Tile {
   const float* inputs[kMaxTileVoxels];
   int64_t voxels[kMaxTileVoxels];
+  int count;
 };
 
 // Deals a region's voxels out in tiles, which run on from one row into the next.

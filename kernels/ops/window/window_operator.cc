@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <utility>
 
 namespace cuboid {
@@ -64,7 +65,10 @@ void WindowOperator::Run(const RunArguments& arguments) const {
                                        cache_bytes_ / std::max<int64_t>(voxel_bytes, 1));
   const bool slow = voxel_cost_ > kSlowVoxelCycles;
   const int64_t rows = std::max(task_voxels / width, slow ? 1 : kTileVoxels);
-  const int64_t row_blocks = std::max<int64_t>(height / rows, 1);
+  // A slab may be one plane, so its few blocks should divide evenly among the threads.
+  const auto row_blocks = std::clamp<int64_t>(
+      static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(height / rows * 3 / 2))), 1,
+      height);
   const int64_t columns =
       std::max(task_voxels / (height / row_blocks), slow ? kTileVoxels : kLeastColumns);
   const int64_t column_blocks = std::max<int64_t>(width / columns, 1);

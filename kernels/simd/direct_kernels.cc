@@ -6,28 +6,17 @@ HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
 namespace {
 
-template <int kFold>
-HWY_INLINE Vector Unfold(Vector sum) {
-#if HWY_TARGET != HWY_SCALAR
-  if (kFold == 4) sum += hn::Shuffle1032(sum);
-  sum += hn::Shuffle2301(sum);
-  const hn::RebindToSigned<Floats> ints;
-  const auto firsts =
-      hn::And(hn::ShiftLeft<kFold / 2>(hn::Iota(ints, 0)), hn::Set(ints, kLanes - 1));
-  sum = hn::TableLookupLanes(sum, hn::IndicesFromVec(kFloats, firsts));
-#endif
-  return sum;
-}
-
 template <int kVoxels, int kVectors, int kFold>
 HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
   Vector sum[kVoxels][kVectors];
   Clear(sum);
   Accumulate<kFold>(panel, tile, {}, sum);
-  if constexpr (kFold > 1) {
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[m][0] = Unfold<kFold>(sum[m][0]);
+  Vector results[kVoxels][CeilDiv(kVectors, kFold)];
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    CUBOID_UNROLL for (int v = 0; v < kVectors; v += kFold) results[m][v / kFold] =
+        Unfolded<kFold>(sum[m], v);
   }
-  FinishTile(panel, tile, plane, sum);
+  FinishTile(panel, tile, plane, results);
 }
 
 template <int kVoxels>
@@ -64,7 +53,7 @@ void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input
     if (!plane.streaming) {
       const auto [output, stride] = plane.output;
       const int64_t next = kVoxels * region.voxel_column_step * stride + channels.begin;
-      CUBOID_UNROLL for (int64_t c = 0; c < kWidth; c += kLineFloats) {
+      CUBOID_UNROLL for (int64_t c = 0; c < kWidth / kFold; c += kLineFloats) {
         CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
             Prefetch(output, tile.voxels[m] * stride + next + c);
       }
@@ -88,6 +77,19 @@ void Convolve(const WindowRegion& region, const float* input, int64_t input_chan
                                                 plane);
 }
 
+template <int kFold>
+void ConvolveFolded(const WindowRegion& region, const float* input, int64_t input_channels,
+                    const float* weights, Range channels, const OutputPlane& plane) {
+  if constexpr (kLanes >= 4) {
+    constexpr int kMost = kFold == 2 ? std::min(3, kPanelVectors) : 1;
+    static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanel<1, kFold>,
+                                                          ConvolvePanel<std::min(2, kMost), kFold>,
+                                                          ConvolvePanel<kMost, kFold>};
+    kPanels[CeilDiv(channels.size() * kFold, kLanes) - 1](region, input, input_channels, weights,
+                                                          channels, plane);
+  }
+}
+
 }  // namespace
 }  // namespace cuboid::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -97,12 +99,8 @@ namespace cuboid {
 template <>
 const DirectKernels& DirectKernels::Compiled<kCompiledIsa>() {
   using namespace HWY_NAMESPACE;
-  static constexpr DirectKernels kKernels = {kLanes,
-                                             kPanelVectors,
-                                             HWY_NAMESPACE::Convolve,
-                                             ConvolvePanel < 1,
-                                             kLanes < 4 ? 1 : 2 >
-                                             , ConvolvePanel < 1, kLanes < 4 ? 1 : 4 > };
+  static constexpr DirectKernels kKernels = {kLanes, kPanelVectors, HWY_NAMESPACE::Convolve,
+                                             ConvolveFolded<2>, ConvolveFolded<4>};
   return kKernels;
 }
 

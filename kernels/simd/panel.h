@@ -1,8 +1,6 @@
 // The register tile of direct convolution: a few voxels by one panel of output channels.
 #pragma once
 
-#include <cstring>
-
 #include "kernels/simd/activation_math.h"
 #include "kernels/simd/finish.h"
 #include "kernels/simd/tile_walker.h"
@@ -34,20 +32,6 @@ struct Panel {
   HWY_ALIGN float scale[kPanelVectors * kLanes];
   HWY_ALIGN float shift[kPanelVectors * kLanes];
 };
-
-// With kFold inputs side by side in the lanes, a vector holds kLanes / kFold outputs.
-template <int kFold>
-HWY_INLINE Vector LoadInputs(const float* from) {
-  if constexpr (kFold == 1) {
-    return Splat(*from);
-  } else if constexpr (kFold == 2) {
-    double pair;
-    std::memcpy(&pair, from, sizeof(pair));
-    return hn::BitCast(kFloats, hn::Set(hn::ScalableTag<double>(), pair));
-  } else {
-    return hn::LoadDup128(kFloats, from);
-  }
-}
 
 template <int kVoxels, int kVectors, bool kStreaming>
 HWY_INLINE void StoreTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
@@ -143,13 +127,6 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
         at += kFold;
       } while (at != end);
     }
-  }
-}
-
-template <int kVoxels, int kVectors>
-HWY_INLINE void Clear(Vector (&sum)[kVoxels][kVectors]) {
-  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = Zeros();
   }
 }
 

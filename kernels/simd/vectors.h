@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -64,6 +65,41 @@ HWY_INLINE void StoreFirst(Vector value, float* to, int64_t count) {
 template <bool kPartial>
 HWY_INLINE Vector LoadLanes(const float* from, int64_t count) {
   return kPartial ? LoadFirst(from, count) : LoadVector(from);
+}
+
+// With kFold inputs side by side in the lanes, a vector holds kLanes / kFold outputs.
+template <int kFold>
+HWY_INLINE Vector LoadInputs(const float* from) {
+  if constexpr (kFold == 1) {
+    return Splat(*from);
+  } else if constexpr (kFold == 2) {
+    double pair;
+    std::memcpy(&pair, from, sizeof(pair));
+    return hn::BitCast(kFloats, hn::Set(hn::ScalableTag<double>(), pair));
+  } else {
+    return hn::LoadDup128(kFloats, from);
+  }
+}
+
+// One vector of outputs, from the sums that start at `first` and hold kFold inputs side by side.
+// Four inputs are only ever folded into a single sum.
+template <int kFold, int kVectors>
+HWY_INLINE Vector Unfolded(const Vector (&sums)[kVectors], int first) {
+  Vector sum = sums[first];
+#if HWY_TARGET != HWY_SCALAR
+  CUBOID_UNROLL for (int fold = kFold; fold > 1; fold /= 2) {
+    const Vector high = first + 1 < kVectors ? sums[(first + 1) % kVectors] : Zeros();
+    sum = hn::ConcatEven(kFloats, high, sum) + hn::ConcatOdd(kFloats, high, sum);
+  }
+#endif
+  return sum;
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void Clear(Vector (&sum)[kRows][kVectors]) {
+  CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = Zeros();
+  }
 }
 
 // Hides a value's origin, so that the compiler neither unrolls by it nor keeps multiples of it in

@@ -63,8 +63,9 @@ struct DirectKernels {
 
   // The weights are [tap][input channel][channels, padded with zeros to whole vectors].
   Convolve convolve;
-  // For at most lanes / F output channels, which fill a vector by taking F = 2 or 4 input channels
-  // at once. The weights are [tap][input channel / F][lanes / F channels][F]. Not for one lane.
+  // Few output channels fill their vectors by taking F = 2 or 4 input channels at once: one vector
+  // for 4, and up to three or a panel for 2. The weights are [tap][input channel / F][channels,
+  // padded to whole vectors][F]. Not for one lane.
   Convolve convolve_folded_2;
   Convolve convolve_folded_4;
 

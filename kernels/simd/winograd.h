@@ -5,6 +5,7 @@
 // spare, do the strided reading. Point (d, h, w) has the slot (d * 6 + h) * 6 + w.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -97,6 +98,21 @@ struct PrefetchQueue {
   }
 };
 
+// With wide vectors, a last panel that would be partly empty takes two inputs at once instead, so
+// that each of its vectors has half as many outputs.
+constexpr bool FoldsLastPanel(int64_t lanes) { return lanes >= 16; }
+
+// Two vectors of outputs, or fewer at the end. The weights are [input / fold][output][fold], padded
+// with zeros.
+struct ProductPanel {
+  int64_t fold;
+  int64_t outputs;
+
+  ProductPanel(int64_t lanes, int64_t outputs_left)
+      : fold(FoldsLastPanel(lanes) && 2 * outputs_left <= 3 * lanes ? 2 : 1),
+        outputs(std::min(RoundUp(outputs_left, lanes / fold), 2 * lanes)) {}
+};
+
 // One point's matrix product: `tiles` rows by `inputs` channels by `outputs` channels.
 struct PointProduct {
   const float* input;
@@ -105,7 +121,7 @@ struct PointProduct {
   int64_t tiles;
   int64_t inputs;
   int64_t outputs;
-  // Pairs of output vectors, and then any last one, each as [input][output].
+  // One ProductPanel after another.
   const float* weights;
   // From `input` to the next product's, in floats.
   int64_t next_input;

@@ -171,34 +171,14 @@ HWY_INLINE const float* Take(PrefetchQueue& queue, int64_t steps, const float* i
   return first;
 }
 
-// Some CPUs run a 512-bit operation as two halves, so a last vector that is half empty goes as one.
-using HalfFloats = hn::CappedTag<float, kLanes == 16 ? 8 : kLanes>;
-
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> Narrowed(Vector value) {
-  if constexpr (hn::MaxLanes(Tag()) == kLanes) {
-    return value;
-  } else {
-    return LowerHalf(Tag(), value);
-  }
-}
-
-template <class Tag>
-HWY_INLINE Vector Widened(hn::Vec<Tag> value) {
-  if constexpr (hn::MaxLanes(Tag()) == kLanes) {
-    return value;
-  } else {
-    return ZeroExtendVector(kFloats, value);
-  }
-}
-
-// Multiplies `tiles`, kRows at a time, for the outputs from `vector` on: kWhole vectors, and then
-// one of the type LastTag.
-template <int kRows, int kWhole, class LastTag>
+// Multiplies `tiles`, kRows at a time, for the outputs from `vector` on. Each of the kVectors sums
+// of a tile takes kFold inputs at once.
+template <int kRows, int kVectors, int kFold>
 HWY_NOINLINE void MultiplyTiles(const PointProduct& product, Range tiles, int64_t vector,
                                 PrefetchQueue& queue) {
   constexpr int64_t kWeightsAhead = 1024;
-  constexpr int64_t kStep = kWhole == 0 ? kLanes : 2 * kLanes;
+  // Unless it is folded, a third vector has a panel of its own.
+  constexpr int kTogether = kFold == 1 ? std::min(kVectors, 2) : kVectors;
   const int64_t inputs = product.inputs;
   const int64_t vector_stride = product.vector_stride;
   const int64_t pace = queue.pace;
@@ -207,13 +187,9 @@ HWY_NOINLINE void MultiplyTiles(const PointProduct& product, Range tiles, int64_
   for (int64_t tile = tiles.begin; tile < tiles.end; tile += kRows) {
     const float* input = product.input + tile * kTileFloats;
     const float* weights = product.weights + vector * kLanes * inputs;
-    const float* third_weights = weights + (kWhole == 2 ? kStep * inputs : 0);
-    Vector whole[kRows][std::max(kWhole, 1)];
-    hn::Vec<LastTag> last[kRows];
-    CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-      CUBOID_UNROLL for (int v = 0; v < kWhole; ++v) whole[m][v] = Zeros();
-      last[m] = hn::Zero(LastTag());
-    }
+    const float* third_weights = weights + (kVectors > kTogether ? inputs * 2 * kLanes : 0);
+    Vector sum[kRows][kVectors];
+    Clear(sum);
     for (int64_t left = inputs; left > 0; left -= kLanes, input += vector_stride) {
       const int64_t next = Opaque(ahead);
       CUBOID_UNROLL for (int m = 0; m < kRows; ++m) Prefetch(input, next + m * kTileFloats);
@@ -221,44 +197,43 @@ HWY_NOINLINE void MultiplyTiles(const PointProduct& product, Range tiles, int64_
       const float* wanted = Take(queue, steps, weights);
       int64_t k = 0;
       do {
-        Prefetch<2>(wanted, k * pace);
-        CUBOID_UNROLL for (int64_t i = 0; i < kStep; i += kLineFloats)
+        CUBOID_UNROLL for (int i = 0; i < kFold; ++i) Prefetch<2>(wanted, (k + i) * pace);
+        CUBOID_UNROLL for (int i = 0; i < kTogether * kLanes; i += kLineFloats)
             Prefetch(weights, kWeightsAhead + i);
-        Vector w[std::max(kWhole, 1)];
-        CUBOID_UNROLL for (int64_t v = 0; v < kWhole; ++v) w[v] = LoadVector(weights + v * kLanes);
-        const auto last_w =
-            hn::LoadU(LastTag(), kWhole == 2 ? third_weights : weights + kStep - kLanes);
-        CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
-          const Vector value = Splat(input[m * kTileFloats + k]);
-          CUBOID_UNROLL for (int v = 0; v < kWhole; ++v) whole[m][v] =
-              hn::MulAdd(value, w[v], whole[m][v]);
-          last[m] = hn::MulAdd(Narrowed<LastTag>(value), last_w, last[m]);
+        Vector w[kVectors];
+        CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+          w[v] = LoadVector(v < kTogether ? weights + v * kLanes : third_weights);
         }
-        weights += kStep;
-        if (kWhole == 2) third_weights += kLanes;
-      } while (++k != steps);
+        CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+          const Vector value = LoadInputs<kFold>(input + m * kTileFloats + k);
+          CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
+            sum[m][v] = hn::MulAdd(value, w[v], sum[m][v]);
+          }
+        }
+        weights += int64_t{kTogether} * kLanes;
+        if (kVectors > kTogether) third_weights += kLanes;
+      } while ((k += kFold) < steps);
     }
     float* output = product.output + vector * vector_stride + tile * kTileFloats;
-    CUBOID_UNROLL for (int v = 0; v < kWhole; ++v, output += vector_stride) {
-      CUBOID_UNROLL for (int m = 0; m < kRows; ++m)
-          StoreVector(whole[m][v], output + m * kTileFloats);
+    CUBOID_UNROLL for (int v = 0; v < kVectors; v += kFold, output += vector_stride) {
+      CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+        StoreVector(Unfolded<kFold>(sum[m], v), output + m * kTileFloats);
+      }
     }
-    CUBOID_UNROLL for (int m = 0; m < kRows; ++m)
-        StoreVector(Widened<LastTag>(last[m]), output + m * kTileFloats);
   }
 }
 
-template <int kWhole, class LastTag, int... kIndices>
+template <int kVectors, int kFold, int... kIndices>
 constexpr auto TilesByRows(std::integer_sequence<int, kIndices...> /*indices*/) {
-  return std::array{MultiplyTiles<kIndices + 1, kWhole, LastTag>...};
+  return std::array{MultiplyTiles<kIndices + 1, kVectors, kFold>...};
 }
 
-// Takes all the tiles through kWhole + 1 vectors of outputs, from `vector` on.
-template <int kWhole, class LastTag>
+// Takes all the tiles through some outputs, from `vector` on.
+template <int kVectors, int kFold>
 HWY_INLINE void MultiplyPanel(const PointProduct& product, int64_t vector, PrefetchQueue& queue) {
-  constexpr int kRows = kWhole == 2 ? kTileRows * 2 / 3 : kTileRows;
+  constexpr int kRows = kVectors == 3 ? kTileRows * 2 / 3 : kTileRows;
   static constexpr auto kByRows =
-      TilesByRows<kWhole, LastTag>(std::make_integer_sequence<int, kRows>());
+      TilesByRows<kVectors, kFold>(std::make_integer_sequence<int, kRows>());
   // The last two register tiles share their rows evenly, since a short one runs slowly.
   const int64_t count = product.tiles;
   int64_t done = count % kRows == 0 ? count : std::max<int64_t>(count / kRows - 1, 0) * kRows;
@@ -273,17 +248,19 @@ HWY_INLINE void MultiplyPanel(const PointProduct& product, int64_t vector, Prefe
 void Multiply(const PointProduct& product, PrefetchQueue& queue) {
   for (int64_t v = 0; v * kLanes < product.outputs; v += 2) {
     const int64_t channels = product.outputs - v * kLanes;
+    if constexpr (FoldsLastPanel(kLanes)) {
+      const int64_t halves = CeilDiv(channels, kLanes / 2);
+      if (halves == 1) return MultiplyPanel<1, 2>(product, v, queue);
+      if (halves == 2) return MultiplyPanel<2, 2>(product, v, queue);
+      if (halves == 3) return MultiplyPanel<3, 2>(product, v, queue);
+    } else {
+      if (channels <= kLanes) return MultiplyPanel<1, 1>(product, v, queue);
+    }
     // Six rows of one vector are too few sums to hide the latency of each, so it joins a pair.
     if constexpr (kRegisters == 16) {
-      if (CeilDiv(channels, kLanes) == 3) return MultiplyPanel<2, Floats>(product, v, queue);
+      if (CeilDiv(channels, kLanes) == 3) return MultiplyPanel<3, 1>(product, v, queue);
     }
-    if (channels <= kLanes) {
-      MultiplyPanel<0, Floats>(product, v, queue);
-    } else if (channels <= kLanes + kLanes / 2) {
-      MultiplyPanel<1, HalfFloats>(product, v, queue);
-    } else {
-      MultiplyPanel<1, Floats>(product, v, queue);
-    }
+    MultiplyPanel<2, 1>(product, v, queue);
   }
 }
 

@@ -7,13 +7,25 @@
 
 namespace cuboid {
 
+namespace {
+
+int FoldFor(const DirectKernels& kernels, const ConvProblem& problem) {
+  const int64_t lanes = kernels.lanes;
+  if (lanes < 4 || problem.inputs % 2 != 0) return 1;
+  if (problem.outputs * 4 <= lanes && problem.inputs % 4 == 0) return 4;
+  if (problem.outputs * 2 <= lanes) return 2;
+  // Beyond one vector it saves loads or half a vector, which must pay for the unfolding.
+  constexpr double kLeastProducts = 24;
+  const bool is_worthwhile =
+      problem.TapsPerOutput() * static_cast<double>(problem.inputs) >= kLeastProducts;
+  return is_worthwhile && problem.outputs * 2 <= std::min(3, kernels.panel_vectors) * lanes ? 2 : 1;
+}
+
+}  // namespace
+
 Panels::Panels(const Machine& machine, const ConvProblem& problem, Use use) : problem_(problem) {
   const DirectKernels& kernels = KernelsFor<DirectKernels>(machine.isa);
-  for (const int fold : {2, 4}) {
-    if (use == Use::kOnePlane && kernels.lanes >= 4 && problem.outputs * fold <= kernels.lanes &&
-        problem.inputs % fold == 0)
-      fold_ = fold;
-  }
+  if (use == Use::kOnePlane) fold_ = FoldFor(kernels, problem);
   vector_channels_ = kernels.lanes / fold_;
   vector_floats_ = CheckedMul(problem.geometry.taps() * problem.inputs, vector_channels_);
   group_vectors_ = CeilDiv(problem.outputs, vector_channels_);

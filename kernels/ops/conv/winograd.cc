@@ -19,6 +19,14 @@ constexpr int64_t kTeamBlockTiles = 96;
 // last one takes what is left as well, if that would not fill a register tile.
 constexpr int64_t kProductTiles = 24;
 
+// The transforms are bound by the bytes that they move, and a half-empty vector takes as many as a
+// full one.
+Isa IsaFor(const Machine& machine, const ConvProblem& problem) {
+  const bool fills_half = 2 * std::max(problem.inputs, problem.outputs) <=
+                          KernelsFor<WinogradKernels>(machine.isa).lanes;
+  return machine.isa == Isa::kAvx512 && fills_half ? Isa::kAvx2 : machine.isa;
+}
+
 class WinogradConv : public Operator {
  public:
   WinogradConv(const Machine& machine, const ConvProblem& problem, const TileShape& shape)
@@ -26,7 +34,7 @@ class WinogradConv : public Operator {
         machine_(machine),
         problem_(problem),
         shape_(shape),
-        kernels_(KernelsFor<WinogradKernels>(machine.isa)),
+        kernels_(KernelsFor<WinogradKernels>(IsaFor(machine, problem))),
         direct_(PlanDirect(machine, problem)),
         depth_(problem.geometry.axes[0], shape[0]),
         height_(problem.geometry.axes[1], shape[1]),
@@ -34,7 +42,7 @@ class WinogradConv : public Operator {
         input_vectors_(CeilDiv(problem.inputs, kernels_.lanes)),
         output_vectors_(CeilDiv(problem.outputs, kernels_.lanes)),
         tile_floats_(kTileSlots * kernels_.lanes),
-        point_weights_(CheckedMul(problem.inputs, output_vectors_ * kernels_.lanes)),
+        point_weights_(PointWeights(problem, kernels_.lanes)),
         filter_bytes_(RoundUp(CheckedMul(point_weights_, PointCount(shape) * 4), kCacheLine)),
         layer_tiles_(height_.count() * width_.count()),
         all_tiles_(layer_tiles_ * depth_.count() * problem.geometry.batch),

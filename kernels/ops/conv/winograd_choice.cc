@@ -56,7 +56,7 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
     tiles *= static_cast<double>(AxisTiles(problem.geometry.axes[i], shape[i]).count());
     voxels *= SizesOf(shape[i]).outputs;
   }
-  const double weight_vectors = points * static_cast<double>(problem.inputs) * output_vectors;
+  const double weight_vectors = points * static_cast<double>(PointWeights(problem, lanes) / lanes);
   const double filter_bytes = weight_vectors * static_cast<double>(lanes * 4);
   const double loading =
       filter_bytes / kMemoryBytesPerCycle * std::ceil(tiles / kTilesPerFilterPass);

@@ -55,38 +55,54 @@ int64_t PointCount(const TileShape& shape) {
   return int64_t{SizesOf(shape[0]).points} * SizesOf(shape[1]).points * SizesOf(shape[2]).points;
 }
 
+int64_t PointWeights(const ConvProblem& problem, int64_t lanes) {
+  const int64_t before_last = (problem.outputs - 1) / (2 * lanes) * (2 * lanes);
+  const ProductPanel last(lanes, problem.outputs - before_last);
+  return CheckedAdd(CheckedMul(problem.inputs, before_last),
+                    CheckedMul(RoundUp(problem.inputs, last.fold), last.outputs));
+}
+
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      int64_t lanes, const float* filter, float* transformed) {
   const std::array axes = {AxisTransform(shape[0]), AxisTransform(shape[1]),
                            AxisTransform(shape[2])};
-  const int64_t padded_outputs = RoundUp(problem.outputs, lanes);
+  const int64_t point_weights = PointWeights(problem, lanes);
   const int64_t points = PointCount(shape);
   std::vector<int64_t> tap_offsets(problem.geometry.taps());
   for (int64_t tap = 0; tap < std::ssize(tap_offsets); ++tap)
     tap_offsets[tap] = problem.TapOffset(tap);
 
-  const int64_t panels = CeilDiv(padded_outputs, 2 * lanes);
+  const int64_t panels = CeilDiv(problem.outputs, 2 * lanes);
   ParallelFor(team, panels * problem.inputs, [&](int64_t task, int) {
-    const int64_t input = task % problem.inputs;
+    const int64_t first_input = task % problem.inputs;
     const int64_t first = task / problem.inputs * 2 * lanes;
-    const int64_t width = std::min(2 * lanes, padded_outputs - first);
+    const ProductPanel panel(lanes, problem.outputs - first);
+    if (first_input % panel.fold != 0) return;
+    const int64_t width = panel.outputs * panel.fold;
     Cube a;
     Cube b;
     for (int64_t o = 0; o < width; o += kBatch) {
+      std::array<int64_t, kBatch> offsets;
+      for (int64_t i = 0; i < kBatch; ++i) {
+        const int64_t input = first_input + (o + i) % panel.fold;
+        const int64_t output = first + (o + i) / panel.fold;
+        offsets[i] = input < problem.inputs && output < problem.outputs
+                         ? input * problem.input_stride + output * problem.output_stride
+                         : -1;
+      }
       for (size_t tap = 0; tap < tap_offsets.size(); ++tap) {
-        const float* from = filter + tap_offsets[tap] + input * problem.input_stride;
-        for (int64_t i = 0, output = first + o; i < kBatch; ++i, ++output) {
-          a[tap][i] = output < problem.outputs ? from[output * problem.output_stride] : 0;
+        for (int64_t i = 0; i < kBatch; ++i) {
+          a[tap][i] = offsets[i] < 0 ? 0 : filter[tap_offsets[tap] + offsets[i]];
         }
       }
       TransformAxis(axes[0], 1, axes[1].cols() * axes[2].cols(), a, b);
       TransformAxis(axes[1], axes[0].rows(), axes[2].cols(), b, a);
       TransformAxis(axes[2], axes[0].rows() * axes[1].rows(), 1, a, b);
-      float* to = transformed + first * problem.inputs + input * width + o;
+      float* to = transformed + first * problem.inputs + first_input * panel.outputs + o;
       for (int64_t point = 0; point < points; ++point) {
         const Eigen::Array<float, kBatch, 1> rounded = b[point].cast<float>();
         std::copy_n(rounded.data(), std::min<int64_t>(kBatch, width - o),
-                    to + point * problem.inputs * padded_outputs);
+                    to + point * point_weights);
       }
     }
   });

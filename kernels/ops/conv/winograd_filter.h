@@ -11,6 +11,9 @@ namespace cuboid {
 
 int64_t PointCount(const TileShape& shape);
 
+// The floats of one point's PointProduct::weights.
+int64_t PointWeights(const ConvProblem& problem, int64_t lanes);
+
 // Writes PointProduct::weights for each point in turn.
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      int64_t lanes, const float* filter, float* transformed);

@@ -118,7 +118,7 @@ TEST(Conv, DepthwiseRowsMatchTheReference) {
 TEST(Conv, FewOutputsFoldTheirInputs) {
   Random random(11);
   for (const int64_t inputs : {2, 4, 6, 12}) {
-    for (int64_t outputs = 1; outputs <= 9; ++outputs) {
+    for (int64_t outputs = 1; outputs <= 25; ++outputs) {
       const ConvOptions options = {{.strides = {1, 1, 2}, .padding = {{}, {1, 1, 1}, {1, 1, 1}}}};
       ExpectRightOnEveryIsa(MakeCase(random, DataType::kFp32, {1, 2, 3, 21, inputs},
                                      {2, 2, 2, inputs, outputs}, options),

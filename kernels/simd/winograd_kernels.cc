@@ -31,6 +31,7 @@ struct InputRows {
   const float* starts[kMaxAxisPoints * kMaxAxisPoints];
   int64_t masks[kMaxAxisPoints * kMaxAxisPoints];
   int64_t prefetch_distance;
+  bool straddles_lines;
 };
 
 template <TileAxis kAxis>
@@ -49,12 +50,14 @@ struct LoadAlongHeight {
   static void Run(const InputRows& rows, int depth, int64_t offset, int64_t channels,
                   float* column) {
     const int64_t ahead = rows.prefetch_distance;
+    const bool straddles = rows.straddles_lines && channels > kLineFloats;
     for (int64_t d = 0; d < depth; ++d) {
       const float* from[kPoints<kAxis>];
       CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
         const int64_t row = d * kMaxAxisPoints + h;
         from[h] = rows.starts[row] + (offset & rows.masks[row]);
         Prefetch(from[h], ahead);
+        if (straddles) Prefetch(from[h], ahead + kLineFloats);
       }
       CUBOID_UNROLL for (int64_t v = 0; v < kColumnVectors; ++v) {
         const int64_t lanes = channels - v * kLanes;
@@ -119,6 +122,7 @@ void TransformInput(const TileShape& shape, const TileRun& run, Range channels, 
     rows.masks[i] = run.rows[i] ? -1 : 0;
   }
   rows.prefetch_distance = 2 * run.column_step * run.voxel_stride;
+  rows.straddles_lines = run.voxel_stride % kLineFloats != 0;
   const int depth = SizesOf(shape[0]).points;
   const int height = SizesOf(shape[1]).points;
   const int width = SizesOf(shape[2]).points;

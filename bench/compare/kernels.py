@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--workloads", type=Path, default=ROOT / "bench" / "workloads.json")
     parser.add_argument("--only", type=report.names, help="workloads or groups, between commas")
     parser.add_argument("--engines", type=report.names, default=ENGINES, help=",".join(ENGINES))
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--isa", choices=["avx2"], help="holds Cuboid and oneDNN to it")
     parser.add_argument("--random", type=int, metavar="N", help="N seeded layers as the workloads")
     args = parser.parse_args()

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <limits>
-#include <utility>
+#include <span>
 #include <vector>
 
 #include "kernels/base/text.h"
@@ -117,8 +117,9 @@ class NarrowConv : public Operator {
   }
 
   int64_t ScratchBytes(int threads) const override {
-    return threads *
-           (RowFloats() * 4 + RoundUp(blocks_.tap_rows * int64_t{sizeof(NarrowTaps)}, kCacheLine));
+    const int64_t lists = blocks_.tap_rows * int64_t{sizeof(NarrowTaps)} +
+                          LiveTaps(problem_.geometry.axes[0]) * int64_t{sizeof(TapPlane)};
+    return threads * (RowFloats() * 4 + RoundUp(lists, kCacheLine));
   }
 
   std::optional<Packing> packing() const override {
@@ -165,6 +166,11 @@ class NarrowConv : public Operator {
   }
 
  private:
+  struct TapPlane {
+    int64_t tap;
+    const float* first_voxel;
+  };
+
   int64_t RowWeights() const {
     return problem_.inputs * problem_.geometry.axes[2].taps * problem_.outputs;
   }
@@ -174,24 +180,31 @@ class NarrowConv : public Operator {
            (2 * std::ssize(taps_.phases) * problem_.outputs + 1) * blocks_.channel_stride;
   }
 
+  // The input planes that an output plane reads.
+  std::span<TapPlane> ListPlanes(const Planes& input, int64_t plane, Range columns,
+                                 TapPlane* list) const {
+    const WindowAxis& depth = problem_.geometry.axes[0];
+    size_t count = 0;
+    for (int64_t d = 0; d < depth.taps && !columns.empty(); ++d) {
+      const int64_t z = SourceOf(depth, plane % depth.output, d).value_or(-1);
+      if (z < 0 || z >= depth.input) continue;
+      list[count++] = {d,
+                       VoxelsOf(input, plane / depth.output * depth.input + z, columns.begin).data};
+    }
+    return {list, count};
+  }
+
   // `first_column` counts the outputs of one phase.
   void RunRows(const RunArguments& arguments, int64_t plane, int64_t first_row, int64_t rows,
                int64_t first_column, float* scratch) const {
-    const WindowAxis& depth = problem_.geometry.axes[0];
     const WindowAxis& height = problem_.geometry.axes[1];
     const WindowAxis& width = problem_.geometry.axes[2];
     const int64_t left = first_column + taps_.left;
     const Range columns = {std::max<int64_t>(left, 0),
                            std::min(left + blocks_.input_width, width.input)};
-    std::vector<std::pair<int64_t, const float*>> planes;  // Each tap's number and its first voxel.
-    for (int64_t d = 0; d < depth.taps && !columns.empty(); ++d) {
-      const int64_t z = SourceOf(depth, plane % depth.output, d).value_or(-1);
-      if (z < 0 || z >= depth.input) continue;
-      planes.emplace_back(
-          d, VoxelsOf(arguments.inputs[0], plane / depth.output * depth.input + z, columns.begin)
-                 .data);
-    }
     auto* tap_rows = reinterpret_cast<NarrowTaps*>(scratch + RowFloats());
+    const std::span planes = ListPlanes(arguments.inputs[0], plane, columns,
+                                        reinterpret_cast<TapPlane*>(tap_rows + blocks_.tap_rows));
     NarrowRow row = {.tap_rows = tap_rows,
                      .phases = taps_.phases,
                      .dilation = width.dilation,

@@ -56,7 +56,8 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
     tiles *= static_cast<double>(AxisTiles(problem.geometry.axes[i], shape[i]).count());
     voxels *= SizesOf(shape[i]).outputs;
   }
-  const double weight_vectors = points * static_cast<double>(PointWeights(problem, lanes) / lanes);
+  const int64_t point_vectors = PointWeights(problem, lanes) / lanes;
+  const double weight_vectors = points * static_cast<double>(point_vectors);
   const double filter_bytes = weight_vectors * static_cast<double>(lanes * 4);
   const double loading =
       filter_bytes / kMemoryBytesPerCycle * std::ceil(tiles / kTilesPerFilterPass);

@@ -56,7 +56,8 @@ void Copy(const Machine& machine, const Team& team, const StridedCopy& copy,
                    .unit = copy.element_size,
                    .loops = {},
                    .bytes = bytes,
-                   .target_is_cold = copy.target_is_cold};
+                   .target_is_cold = copy.target_is_cold,
+                   .has_few_line_buffers = machine.has_few_line_buffers};
   AddLoops(nest, copy);
   if (bytes >= kPlannedFromBytes) {
     const bool can_transpose = CanTranspose(nest);

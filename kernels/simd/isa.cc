@@ -17,6 +17,14 @@ int64_t CacheBytes(int level, int64_t usual) {
   return bytes > 0 ? bytes : usual;
 }
 
+bool IsIntel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 std::string_view Name(Isa isa) {
@@ -69,6 +77,7 @@ Machine Machine::Host(Isa isa) {
           std::min(CacheBytes(_SC_LEVEL3_CACHE_SIZE, Machine{}.l3_bytes), Machine{}.l3_bytes)};
   Machine machine = kCaches;
   machine.isa = isa;
+  machine.has_few_line_buffers = IsIntel();
   return machine;
 }
 

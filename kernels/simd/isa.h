@@ -24,6 +24,9 @@ struct Machine {
   int64_t l1_bytes = int64_t{32} << 10;
   int64_t l2_bytes = int64_t{1} << 20;
   int64_t l3_bytes = int64_t{32} << 20;
+  // Intel's cores share a dozen buffers among misses, prefetch instructions and streaming stores.
+  // Only the hardware's own prefetcher, which needs long runs, gets past that.
+  bool has_few_line_buffers = false;
 
   static Machine Host();
   static Machine Host(Isa isa);

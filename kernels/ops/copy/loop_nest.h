@@ -81,10 +81,13 @@ struct LoopNest {
   Loops loops;
   int64_t bytes;
   bool target_is_cold;
+  bool has_few_line_buffers;
 };
 
 // Shorter runs of a cold target have too many partial cache lines to stream.
 inline constexpr int64_t kMinStreamedRun = 192;
+// The most places that the hardware can fetch ahead from at once.
+inline constexpr int64_t kMaxStreams = 32;
 
 // Calls body(range) for ranges that cover [0, tiles), on as many threads as the nest is worth.
 template <typename Body>

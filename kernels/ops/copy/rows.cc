@@ -15,7 +15,6 @@ constexpr int64_t kBufferBytes = 4 * kTileBytes;
 constexpr int64_t kAhead = int64_t{8} << 10;
 // Items further apart than this are separate streams, of which few can be followed at once.
 constexpr int64_t kNearBytes = 1024;
-constexpr int64_t kMaxStreams = 32;
 constexpr int64_t kFarRunBytes = 512;
 // Units this long are streamed as they are.
 constexpr int64_t kLongUnit = 1024;
@@ -105,6 +104,7 @@ class RowCopier {
     abutting_ = contiguous() && across_.target == along_.count * item && item_tiles_ == 1;
     const int64_t run = item * (contiguous() ? tile_items_ : 1) * (abutting_ ? tile_rows_ : 1);
     if (!nest_.target_is_cold || run < kMinStreamedRun) return;
+    if (mover_.pattern != nullptr && nest_.has_few_line_buffers) return;
     const bool whole_lines =
         item % kCacheLine == 0 && reinterpret_cast<uintptr_t>(nest_.target) % kCacheLine == 0;
     const bool as_they_are = !contiguous() || whole_lines || item >= kLongUnit;

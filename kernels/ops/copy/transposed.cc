@@ -1,5 +1,6 @@
-// Transposes tile by tile into a buffer that stays in L1, and writes the buffer's rows out whole.
-// Each cache line on either side is then touched once, whatever the strides and the alignment.
+// Transposes tile by tile into a buffer that stays in cache, and writes the buffer's rows out
+// whole. Each cache line on either side is then touched once, whatever the strides and the
+// alignment.
 
 #include <bit>
 
@@ -10,8 +11,11 @@ namespace cuboid::copy {
 namespace {
 
 constexpr int64_t kTileBytes = int64_t{16} << 10;
+// A tall tile reads so many lines of each column that the hardware fetches them ahead.
+constexpr int64_t kTallTileBytes = int64_t{64} << 10;
+constexpr int64_t kTallTileLines = 8;
 // Leaves room for tiles that take in a short remainder, and for the padding of their rows.
-constexpr int64_t kBufferBytes = 3 * kTileBytes;
+constexpr int64_t kBufferBytes = 3 * kTallTileBytes;
 // Tiles are few rows high, because long runs matter more for stores than for prefetched loads.
 constexpr int64_t kMinRows = 16;
 constexpr int64_t kMaxColumns = 1024;
@@ -91,9 +95,12 @@ class Transposer {
     const int64_t unit = nest_.unit;
     const int64_t line = kCacheLine / unit;
     const auto whole_lines = [&](int64_t count) { return std::max(count / line * line, line); };
-    const int64_t wanted_rows = std::max(kMinRows, line);
+    const bool tall =
+        nest_.has_few_line_buffers && nest_.target_is_cold && column_count_ > kMaxStreams;
+    const int64_t tile_bytes = tall ? kTallTileBytes : kTileBytes;
+    const int64_t wanted_rows = std::max(kMinRows, tall ? kTallTileLines * line : line);
     tile_rows_ = row_count_ < 2 * wanted_rows ? row_count_ : wanted_rows;
-    tile_columns_ = std::min(whole_lines(kTileBytes / std::max(tile_rows_ * unit, kTransposeBlock)),
+    tile_columns_ = std::min(whole_lines(tile_bytes / std::max(tile_rows_ * unit, kTransposeBlock)),
                              kMaxColumns);
     const bool whole_rows = column_count_ <= std::min(tile_columns_ * 3 / 2, kMaxColumns);
     if (whole_rows) tile_columns_ = column_count_;
@@ -104,7 +111,7 @@ class Transposer {
     // Rows an even number of lines apart would crowd into few cache sets.
     pitch_ = abutting ? column_count_ * unit
                       : RoundUp((tile_columns_ + skew_) * unit, kCacheLine) | kCacheLine;
-    if (whole_rows) tile_rows_ = std::max(tile_rows_, whole_lines(kTileBytes / pitch_));
+    if (whole_rows) tile_rows_ = std::max(tile_rows_, whole_lines(tile_bytes / pitch_));
     row_tiles_ = CeilDiv(row_count_, tile_rows_);
     column_tiles_ = CeilDiv(column_count_, tile_columns_);
   }

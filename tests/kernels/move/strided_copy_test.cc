@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kernels/base/text.h"
 #include "tests/reference/move.h"
@@ -33,14 +34,17 @@ void ExpectCopy(Random& random, StridedCopy copy) {
                           copy.target_strides);
 
   for (const Isa isa : SupportedIsas()) {
-    for (const bool cold : {false, true}) {
+    for (const auto& [cold, few_buffers] : {std::pair(false, false), {true, false}, {true, true}}) {
+      Machine machine = Machine::Host(isa);
+      machine.has_few_line_buffers = few_buffers;
       copy.target_is_cold = cold;
       Tensor actual(expected.spec());
       std::memset(actual.data(), 0xa5, actual.spec().bytes());
-      Copy(Machine::Host(isa), {cold ? 1 : 2}, copy, first, actual.data() + lead);
+      Copy(machine, {cold ? 1 : 2}, copy, first, actual.data() + lead);
       ASSERT_TRUE(SameBits(actual, expected))
-          << StrCat(Name(isa), cold ? " cold " : " ", size, " bytes, shape ", copy.shape, " from ",
-                    copy.source_strides, " to ", copy.target_strides, " at ", lead);
+          << StrCat(Name(isa), cold ? " cold " : " ", few_buffers ? "few buffers " : "", size,
+                    " bytes, shape ", copy.shape, " from ", copy.source_strides, " to ",
+                    copy.target_strides, " at ", lead);
     }
   }
 }
@@ -68,6 +72,9 @@ TEST(StridedCopy, TransposesMatricesOfManyTiles) {
     ExpectCopy(random, Transposing(size, {side + 1, side + 33}, {1, 0}));
     ExpectCopy(random, Transposing(size, {side / 2, 2, side}, {2, 1, 0}));
   }
+  // The largest tall tiles.
+  ExpectCopy(random, Transposing(1, {96, 1023}, {1, 0}));
+  ExpectCopy(random, Transposing(1, {201, 1023}, {1, 0}));
   // The largest tiles of pixels.
   ExpectCopy(random, Transposing(1, {511, 345, 3}, {1, 0, 2}));
   ExpectCopy(random, Transposing(7, {511, 150}, {1, 0}));

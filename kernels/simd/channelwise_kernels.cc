@@ -81,7 +81,7 @@ HWY_NOINLINE void SlideTile(const Slide& slide, const float* input, const float*
                             float* results) {
   const WindowRegion& region = slide.region;
   Vector sum[kVectors][kVoxels];
-  CUBOID_UNROLL for (auto& sums : sum) { CUBOID_UNROLL for (Vector& value : sums) value = Zeros(); }
+  Clear(sum);
   const int64_t step = region.input_column_step;
   const int64_t tap_floats = slide.operands.tap_floats;
   int64_t fresh = slide.fresh_offset;

@@ -184,7 +184,7 @@ HWY_INLINE void ConvolveTileWith(const NarrowRow& row, const OutputPlane& plane,
   const int64_t channel = start.channel;
   const int64_t voxel = start.voxel;
   Vector sum[kOutputs][kVectors];
-  CUBOID_UNROLL for (auto& sums : sum) { CUBOID_UNROLL for (Vector& value : sums) value = Zeros(); }
+  Clear(sum);
   const int64_t taps = kTaps > 0 ? kTaps : phase.taps;
   const int64_t dilation = row.dilation;
   const int64_t outputs = row.outputs;

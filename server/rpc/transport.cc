@@ -14,6 +14,7 @@
 #include <atomic>
 #include <chrono>
 #include <deque>
+#include <latch>
 #include <limits>
 #include <map>
 #include <thread>
@@ -62,8 +63,10 @@ class NetworkThread {
                 const std::vector<Route>& routes, Engine& engine)
       : queue_(std::move(queue)), options_(options), routes_(routes), engine_(engine) {}
 
-  // The server must have shut down.
+  // The server must have shut down. Its calls may still have events to come, and gRPC aborts the
+  // process if one of those starts an operation on a queue that has shut down.
   ~NetworkThread() {
+    if (thread_.joinable()) drained_.wait();
     queue_->Shutdown();
     if (thread_.joinable()) thread_.join();
   }
@@ -94,6 +97,7 @@ class NetworkThread {
       const Clock::time_point now = Clock::now();
       if (outcome == grpc::CompletionQueue::GOT_EVENT) {
         Dispatch(*static_cast<GrpcCall::Event*>(tag), ok);
+        if (listening_.empty() && calls_.empty()) drained_.count_down();
         next_tick = std::min(next_tick, now + kBusyTick);
       }
       if (now < next_tick) continue;
@@ -181,6 +185,7 @@ class NetworkThread {
   std::map<GrpcCall*, std::shared_ptr<GrpcCall>> listening_;
   std::map<GrpcCall*, std::shared_ptr<GrpcCall>> calls_;
   std::atomic<bool> aborting_ = false;
+  std::latch drained_{1};
   std::thread thread_;
 };
 

@@ -80,7 +80,7 @@ def _servers(tmp_path_factory):
     yield start
     # A test may kill its server. Any other end but a clean one is a crash.
     crashed = [server for server in servers if server.stop() not in (0, -9)]
-    assert not crashed, crashed[0].log()[-4000:]
+    assert not crashed, f"exit code {crashed[0].process.returncode}\n{crashed[0].log()[-4000:]}"
 
 
 @pytest.fixture

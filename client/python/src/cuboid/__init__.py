@@ -17,6 +17,7 @@ from ._errors import (
     Unauthenticated,
     Unavailable,
 )
+from ._local import local
 from ._progress import Progress
 from ._tensors import TensorInfo
 
@@ -38,4 +39,5 @@ __all__ = [
     "Tls",
     "Unauthenticated",
     "Unavailable",
+    "local",
 ]

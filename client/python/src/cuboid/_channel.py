@@ -1,10 +1,12 @@
 """Opens a gRPC channel that spreads calls over the replicas behind an address."""
 
+import ipaddress
 import os
 import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -67,6 +69,30 @@ def _check_files(tls: Tls) -> None:
         ) from None
 
 
+def _system_roots() -> bytes | None:
+    """What OpenSSL trusts here. Left to itself, gRPC trusts only a list that it was built with."""
+    if "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH" in os.environ:
+        return None
+    paths = ssl.get_default_verify_paths()
+    files = [Path(paths.cafile)] if paths.cafile else []
+    for folder in os.environ.get(paths.openssl_capath_env, paths.openssl_capath).split(os.pathsep):
+        # OpenSSL finds a certificate in a folder under the hash of its subject.
+        files += Path(folder).glob("[0-9a-f]" * 8 + ".[0-9]")
+    return b"\n".join(file.read_bytes() for file in files if file.is_file()) or None
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        host = urlsplit("//" + address.removeprefix("dns:///")).hostname or ""
+        if host.rstrip(".").rpartition(".")[2] == "localhost":
+            return True
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_unspecified
+
+
 def _list_target(addresses: list[str]) -> str:
     """gRPC takes a list of replicas only as numbers of one family, so IPv4 is mapped into IPv6."""
     numeric = []
@@ -107,12 +133,15 @@ def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
     if len(addresses) > 1:
         target = _list_target(addresses)
         options["grpc.default_authority"] = addresses[0]
+    # A proxy would take a loopback address for its own machine, and cannot be given a list.
+    if len(addresses) > 1 or _is_loopback(target):
         options["grpc.enable_http_proxy"] = 0
     if tls is None:
         return grpc.insecure_channel(target, list(options.items()))
     if tls.server_name:
         options["grpc.ssl_target_name_override"] = tls.server_name
         options["grpc.default_authority"] = tls.server_name
-    pems = [path and Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert)]
+    ca, key, cert = (path and Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert))
     _check_files(tls)
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), list(options.items()))
+    credentials = grpc.ssl_channel_credentials(ca or _system_roots(), key, cert)
+    return grpc.secure_channel(target, credentials, list(options.items()))

@@ -19,7 +19,7 @@ endfunction()
 cuboid_install_library(kernels cuboid_graph cuboid_ops cuboid_simd cuboid_base)
 # Only the public headers and those that they include.
 foreach(header api/operations api/eigen base/box base/data_type base/layout base/memory base/shape
-    base/status base/tensor base/text ops/window/geometry simd/isa)
+    base/status base/tensor base/text ops/stencil/geometry simd/isa)
   cmake_path(GET header PARENT_PATH directory)
   install(FILES kernels/${header}.h DESTINATION ${header_dir}/kernels/${directory} COMPONENT dev)
 endforeach()

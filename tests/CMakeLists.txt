@@ -19,10 +19,10 @@ cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc
   PUBLIC cuboid_graph PRIVATE Eigen3::Eigen)
 
 cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
-cuboid_test(window_test SOURCES kernels/ops/window_test.cc kernels/graph/graph_test.cc
+cuboid_test(stencil_test SOURCES kernels/ops/stencil_test.cc kernels/graph/graph_test.cc
   LIBRARIES cuboid_test_support)
 cuboid_test(generic_test SOURCES kernels/ops/generic_test.cc LIBRARIES cuboid_test_support)
-cuboid_test(move_test SOURCES kernels/move/*.cc LIBRARIES cuboid_test_support)
+cuboid_test(rearrange_test SOURCES kernels/rearrange/*.cc LIBRARIES cuboid_test_support)
 cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc
   LIBRARIES cuboid_test_support)
 cuboid_test(api_test SOURCES kernels/api/*.cc LIBRARIES cuboid_kernels cuboid_test_support)

@@ -1,21 +1,23 @@
 #include "bench/kernels/engines.h"
 #include "kernels/graph/compile.h"
 #include "kernels/graph/layers.h"
-#include "kernels/graph/move_plan.h"
+#include "kernels/graph/rearrangement_plan.h"
 
 namespace cuboid::bench {
 namespace {
 
 PlanPtr PlanFor(const Problem& problem, const Machine& machine, const PlanOptions& options) {
   const Workload& w = problem.workload;
-  if (w.op == "transpose") return PlanMove(machine, Transposition(w.input, w.perm), options);
+  if (w.op == "transpose")
+    return PlanRearrangement(machine, Transposition(w.input, w.perm), options);
   if (w.op == "space_to_batch") {
-    return PlanMove(machine, SpaceToBatch(w.input, w.block_shape, w.paddings, int64_t{0}), options);
+    return PlanRearrangement(machine, SpaceToBatch(w.input, w.block_shape, w.paddings, int64_t{0}),
+                             options);
   }
   Graph graph(machine);
   const ValueId input = graph.AddInput("input", w.input);
   const ValueId filter = graph.AddConstant(problem.filter);
-  graph.AddOutput("output", AddConv(graph, input, filter, std::nullopt, {w.window, w.groups}));
+  graph.AddOutput("output", AddConv(graph, input, filter, std::nullopt, {w.stencil, w.groups}));
   return Compile(graph, options);
 }
 

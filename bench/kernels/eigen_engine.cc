@@ -7,8 +7,8 @@ namespace cuboid::bench {
 
 std::optional<Prepared> PrepareEigen(Problem& problem, Isa /*isa*/, int threads) {
   const Workload& w = problem.workload;
-  if (!w.is_convolution() || w.groups > 1 || w.window.transposed ||
-      w.window.dilations != Axes3{1, 1, 1}) {
+  if (!w.is_convolution() || w.groups > 1 || w.stencil.transposed ||
+      w.stencil.dilations != Axes3{1, 1, 1}) {
     return std::nullopt;
   }
   const auto pool = std::make_shared<Eigen::ThreadPool>(threads);
@@ -16,8 +16,8 @@ std::optional<Prepared> PrepareEigen(Problem& problem, Isa /*isa*/, int threads)
     // Column-major, so every list of axes is reversed.
     const Shape& in = w.input.shape;
     const Shape& taps = w.filter.shape;
-    const Axes3& strides = w.window.strides;
-    const Axes3& pads = w.window.padding.before;
+    const Axes3& strides = w.stencil.strides;
+    const Axes3& pads = w.stencil.padding.before;
     const Eigen::array<Eigen::Index, 2> patches = {w.filter.elements() / taps[4],
                                                    w.output.elements() / taps[4]};
     const Eigen::TensorMap<Eigen::Tensor<float, 5>> input(problem.input.values<float>().data(),

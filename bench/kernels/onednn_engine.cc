@@ -50,7 +50,7 @@ memory Filter(Problem& problem) {
 template <typename Primitive>
 std::optional<Prepared> PrepareConvolution(Problem& problem, dnnl::algorithm algorithm,
                                            Tag input_layout, Tag output_layout) {
-  const WindowOptions& window = problem.workload.window;
+  const StencilOptions& stencil = problem.workload.stencil;
   const memory input = ChannelsLast(problem.input);
   const memory output = ChannelsLast(problem.output);
   const memory filter = Filter(problem);
@@ -61,8 +61,9 @@ std::optional<Prepared> PrepareConvolution(Problem& problem, dnnl::algorithm alg
       Cpu(), dnnl::prop_kind::forward_inference, algorithm,
       {input.get_desc().get_dims(), kF32, input_layout},
       {filter.get_desc().get_dims(), kF32, Tag::any},
-      {output.get_desc().get_dims(), kF32, output_layout}, dims(window.strides),
-      dims(window.dilations, 1), dims(window.padding.before), dims(window.padding.after), {}, true);
+      {output.get_desc().get_dims(), kF32, output_layout}, dims(stencil.strides),
+      dims(stencil.dilations, 1), dims(stencil.padding.before), dims(stencil.padding.after), {},
+      true);
   // Its reference implementation takes minutes.
   if (!plan || std::strstr(plan.impl_info_str(), "ref") != nullptr) return std::nullopt;
 
@@ -115,7 +116,7 @@ std::optional<Prepared> PrepareOneDnn(Problem& problem, Isa isa, int /*threads*/
        {std::pair(Tag::any, Tag::any), std::pair(Tag::ndhwc, Tag::ndhwc),
         std::pair(blocked, blocked), std::pair(Tag::ncdhw, blocked)}) {
     const std::optional<Prepared> candidate =
-        problem.workload.window.transposed
+        problem.workload.stencil.transposed
             ? PrepareConvolution<dnnl::deconvolution_forward>(
                   problem, dnnl::algorithm::deconvolution_direct, input, output)
             : PrepareConvolution<dnnl::convolution_forward>(

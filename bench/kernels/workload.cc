@@ -14,16 +14,16 @@ void ReadConvolution(const nlohmann::json& entry, Workload& w) {
   const Axes3 size = entry.at("size");
   const Axes3 kernel = entry.at("kernel");
   w.groups = entry.at("groups");
-  w.window = {.strides = entry.at("strides"),
-              .dilations = entry.at("dilations"),
-              .padding = {.before = entry.at("pads"), .after = entry.at("pads")},
-              .transposed = w.op == "conv3d_transpose"};
+  w.stencil = {.strides = entry.at("strides"),
+               .dilations = entry.at("dilations"),
+               .padding = {.before = entry.at("pads"), .after = entry.at("pads")},
+               .transposed = w.op == "conv3d_transpose"};
   const int64_t inputs = entry.at("in_channels");
   const int64_t outputs = entry.at("out_channels");
   w.input.shape = {1, size[0], size[1], size[2], inputs};
   w.filter.shape = {kernel[0], kernel[1], kernel[2], inputs / w.groups, outputs};
   w.output.shape =
-      WindowGeometry::Plan(w.input.shape, kernel, w.window, "filter").OutputShape(outputs);
+      StencilGeometry::Plan(w.input.shape, kernel, w.stencil, "filter").OutputShape(outputs);
 }
 
 void ReadMove(const nlohmann::json& entry, Workload& w) {
@@ -81,12 +81,12 @@ double ExactConvolution(const Problem& problem, const Shape& at) {
     Shape from = {0, 0, 0, 0, at[4] / (filter[4] / w.groups) * filter[3]};
     const Shape position = Unravel(tap, taps);
     for (size_t i = 0; i < 3; ++i) {
-      const int64_t shift = position[i] * w.window.dilations[i] - w.window.padding.before[i];
-      const int64_t stride = w.window.strides[i];
+      const int64_t shift = position[i] * w.stencil.dilations[i] - w.stencil.padding.before[i];
+      const int64_t stride = w.stencil.strides[i];
       const int64_t back = at[i + 1] - shift;
-      from[i + 1] = !w.window.transposed ? at[i + 1] * stride + shift
-                    : back % stride == 0 ? back / stride
-                                         : -1;
+      from[i + 1] = !w.stencil.transposed ? at[i + 1] * stride + shift
+                    : back % stride == 0  ? back / stride
+                                          : -1;
     }
     const int64_t first = Ravel(from, w.input.shape);
     for (int64_t c = 0; c < filter[3] && first >= 0; ++c) {
@@ -119,7 +119,7 @@ bool MovedRight(const Problem& problem, int64_t index) {
 }  // namespace
 
 double Workload::DirectFlops() const {
-  const TensorSpec& volume = window.transposed ? input : output;
+  const TensorSpec& volume = stencil.transposed ? input : output;
   const int64_t voxels = volume.elements() / volume.shape[4];
   return 2 * static_cast<double>(voxels) * static_cast<double>(filter.elements());
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/base/tensor.h"
-#include "kernels/ops/window/geometry.h"
+#include "kernels/ops/stencil/geometry.h"
 
 namespace cuboid::bench {
 
@@ -17,7 +17,7 @@ struct Workload {
   TensorSpec input;
   TensorSpec filter;
   TensorSpec output;
-  WindowOptions window;
+  StencilOptions stencil;
   int64_t groups = 1;
   Shape perm;
   Shape block_shape;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "kernels/graph/compile.h"
-#include "kernels/graph/move_plan.h"
+#include "kernels/graph/rearrangement_plan.h"
 #include "kernels/graph/single_layer.h"
 
 namespace cuboid {
@@ -54,11 +54,11 @@ Operation Conv(const TensorSpec& input, const ConstTensorView& filter,
   Require(!bias || bias->data != nullptr, "the bias has no data");
   Require(transposed || options.output_padding == Axes3{},
           "output_padding is for a transposed convolution only");
-  const ConvLayer layer = {.options = {.window = {.strides = options.strides,
-                                                  .dilations = options.dilations,
-                                                  .padding = options.padding,
-                                                  .transposed = transposed,
-                                                  .output_padding = options.output_padding},
+  const ConvLayer layer = {.options = {.stencil = {.strides = options.strides,
+                                                   .dilations = options.dilations,
+                                                   .padding = options.padding,
+                                                   .transposed = transposed,
+                                                   .output_padding = options.output_padding},
                                        .groups = options.groups,
                                        .algorithm = options.direct ? ConvOptions::Algorithm::kDirect
                                                                    : ConvOptions::Algorithm::kAuto},
@@ -74,9 +74,9 @@ Operation Pool(const TensorSpec& input, const Pool3dOptions& options, const Runt
                PoolOptions::Kind kind) {
   const PoolOptions pool = {.kind = kind,
                             .size = options.window,
-                            .window = {.strides = options.strides.value_or(options.window),
-                                       .padding = options.padding,
-                                       .ceil_mode = options.ceil_mode},
+                            .stencil = {.strides = options.strides.value_or(options.window),
+                                        .padding = options.padding,
+                                        .ceil_mode = options.ceil_mode},
                             .count_include_pad = options.count_include_pad};
   return MakeOperation(runtime, [&](const Machine& machine, const PlanOptions& plan) {
     return Compile(PoolGraph(machine, input, pool, options.data_format), plan);
@@ -85,7 +85,7 @@ Operation Pool(const TensorSpec& input, const Pool3dOptions& options, const Runt
 
 Operation Move(const Rearrangement& rearrangement, const Runtime& runtime) {
   return MakeOperation(runtime, [&](const Machine& machine, const PlanOptions& plan) {
-    return PlanMove(machine, rearrangement, plan);
+    return PlanRearrangement(machine, rearrangement, plan);
   });
 }
 

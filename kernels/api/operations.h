@@ -12,7 +12,7 @@
 #include "kernels/base/layout.h"
 #include "kernels/base/status.h"
 #include "kernels/base/tensor.h"
-#include "kernels/ops/window/geometry.h"
+#include "kernels/ops/stencil/geometry.h"
 #include "kernels/simd/isa.h"
 
 namespace cuboid {

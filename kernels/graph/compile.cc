@@ -5,7 +5,7 @@
 
 #include "kernels/base/text.h"
 #include "kernels/graph/fusion.h"
-#include "kernels/graph/lean.h"
+#include "kernels/graph/memory_savings.h"
 #include "kernels/graph/program.h"
 #include "kernels/graph/step_order.h"
 

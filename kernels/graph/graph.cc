@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "kernels/base/status.h"
-#include "kernels/ops/channel_copy.h"
-#include "kernels/ops/pointwise.h"
+#include "kernels/ops/elementwise/pointwise.h"
+#include "kernels/ops/index/channel_copy.h"
 
 namespace cuboid {
 namespace {

@@ -1,10 +1,10 @@
 #include "kernels/graph/layers.h"
 
 #include "kernels/base/status.h"
-#include "kernels/ops/cast.h"
-#include "kernels/ops/channel_argmax.h"
 #include "kernels/ops/conv/conv_fp64.h"
-#include "kernels/ops/group_norm.h"
+#include "kernels/ops/elementwise/cast.h"
+#include "kernels/ops/normalize/group_norm.h"
+#include "kernels/ops/reduce/channel_argmax.h"
 
 namespace cuboid {
 namespace {

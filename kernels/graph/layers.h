@@ -6,7 +6,7 @@
 
 #include "kernels/graph/graph.h"
 #include "kernels/ops/conv/conv.h"
-#include "kernels/ops/pool.h"
+#include "kernels/ops/pool/pool.h"
 
 namespace cuboid {
 

@@ -13,6 +13,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/base/parallel.h"
 #include "kernels/base/tensor.h"
+#include "kernels/graph/profile.h"
 #include "kernels/graph/weight_cache.h"
 
 namespace cuboid {
@@ -35,12 +36,22 @@ struct PlanOptions {
   int64_t memory_budget = std::numeric_limits<int64_t>::max();
 };
 
+// Element i along an output's `axis` lies at start + i * step along the main input's `input_axis`.
+struct GridAxis {
+  int axis = 0;
+  int input_axis = 0;
+  double start = 0;
+  double step = 1;
+};
+
 struct Port {
   std::string name;
   TensorSpec spec;
   // For an input: the BoxGrid in which the plan would like it.
   Shape box_shape;
   AxisOrder axis_order;
+  // For an output: its spatial axes, or none if they do not lie on the main input.
+  std::vector<GridAxis> grid;
 };
 
 struct PlanInfo {
@@ -68,6 +79,14 @@ class ChunkSink {
   virtual std::byte* Open(int output, const Box& box) = 0;
 };
 
+// Passes of a network over one sliding window. The total is zero for work without windows.
+struct Progress {
+  int64_t done = 0;
+  int64_t total = 0;
+
+  bool operator==(const Progress&) const = default;
+};
+
 // Not thread-safe, but successive calls may come from different threads. Destroying it at any
 // point frees all that it holds. After an exception it can only be destroyed.
 class Execution {
@@ -84,6 +103,9 @@ class Execution {
   // alignment and must stay valid until Step next returns kNeedsInput or kDone. Throws
   // INVALID_ARGUMENT for a box that is outside the tensor, repeats elements or is out of order.
   virtual void Feed(const Team& team, int input, const Box& box, const std::byte* data) = 0;
+
+  // Cheap enough to ask after every step.
+  virtual Progress progress() const { return {}; }
 };
 
 // What an execution works with. All of it must outlive the execution.
@@ -95,6 +117,8 @@ struct Bindings {
   std::vector<std::byte*> outputs;
   // For the chunked transfers.
   ChunkSink* sink = nullptr;
+  // Gets the time of each node. With none, no clock is read.
+  Profile* profile = nullptr;
 };
 
 // Immutable, and so shared freely among threads. It must outlive its executions.

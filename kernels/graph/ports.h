@@ -13,7 +13,7 @@
 #include "kernels/graph/graph.h"
 #include "kernels/graph/plan.h"
 #include "kernels/ops/planes.h"
-#include "kernels/ops/strided_copy.h"
+#include "kernels/ops/strided_copy/strided_copy.h"
 
 namespace cuboid {
 

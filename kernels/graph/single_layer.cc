@@ -6,7 +6,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/graph/layers.h"
-#include "kernels/ops/strided_copy.h"
+#include "kernels/ops/strided_copy/strided_copy.h"
 
 namespace cuboid {
 namespace {

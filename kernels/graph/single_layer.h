@@ -7,7 +7,7 @@
 #include "kernels/base/layout.h"
 #include "kernels/graph/graph.h"
 #include "kernels/ops/conv/conv.h"
-#include "kernels/ops/pool.h"
+#include "kernels/ops/pool/pool.h"
 
 namespace cuboid {
 

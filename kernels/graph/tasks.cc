@@ -4,7 +4,7 @@
 
 #include "kernels/graph/fusion.h"
 #include "kernels/graph/program.h"
-#include "kernels/ops/channel_copy.h"
+#include "kernels/ops/index/channel_copy.h"
 
 namespace cuboid {
 namespace {

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/ops/operator.h"
+
 namespace cuboid {
 namespace {
 

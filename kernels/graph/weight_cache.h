@@ -11,10 +11,12 @@
 #include <string>
 
 #include "kernels/base/memory.h"
+#include "kernels/base/parallel.h"
 #include "kernels/base/tensor.h"
-#include "kernels/ops/operator.h"
 
 namespace cuboid {
+
+class Operator;
 
 // Thread-safe. It keeps at most `capacity` bytes and forgets the least recently used first. What
 // an execution still holds stays alive, and counts in that execution's memory.

@@ -1,4 +1,4 @@
-// How operators see tensors: as planes, of which only a window may be in memory.
+// How operators see tensors: as planes, of which only a few may be in memory.
 //
 // A rank-5 tensor has shape[0] * shape[1] planes, so a channels-last volume [N, D, H, W, C] has one
 // for each batch entry and depth. A tensor of any other rank is a single plane. A voxel is one run

@@ -24,7 +24,7 @@ constexpr int64_t kWidth = int64_t{kChannelwiseVectors} * kLanes;
 // Reduces kVectors vectors of channels for every voxel of the tile, into results[voxel][kWidth].
 // Wide groups read whole voxels in sequence, which the hardware then fetches ahead.
 template <Reduction kReduction, int kVectors, bool kPartial>
-HWY_NOINLINE void ReduceTile(const WindowRegion& region, const Tile& tile,
+HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
                              const ChannelwiseOperands& operands, int64_t channel, int64_t lanes,
                              float* results) {
   constexpr int kVoxels = std::min(kMaxTileVoxels, kTileSums / kVectors);
@@ -67,7 +67,7 @@ HWY_NOINLINE void ReduceTile(const WindowRegion& region, const Tile& tile,
 
 // What the tiles of a region share when they slide along its rows.
 struct Slide {
-  const WindowRegion& region;
+  const StencilRegion& region;
   ChannelwiseOperands operands;
   int64_t channels;
   // The row that no tile has read yet, and how many of its voxels to fetch with each row of taps.
@@ -79,7 +79,7 @@ struct Slide {
 template <int kTaps, int kVoxels, int kVectors, bool kPartial>
 HWY_NOINLINE void SlideTile(const Slide& slide, const float* input, const float* weights,
                             float* results) {
-  const WindowRegion& region = slide.region;
+  const StencilRegion& region = slide.region;
   Vector sum[kVectors][kVoxels];
   Clear(sum);
   const int64_t step = region.input_column_step;
@@ -141,7 +141,7 @@ HWY_INLINE void SlideChannels(const Slide& slide, const float* input, int64_t fi
 // Goes down strips so narrow that a row is still in the first-level cache for the next one. The
 // last tile of a row overlaps the one before it.
 template <int kTaps>
-bool SlideRows(const WindowRegion& region, const float* input, const ChannelwiseOperands& operands,
+bool SlideRows(const StencilRegion& region, const float* input, const ChannelwiseOperands& operands,
                int64_t channels, const OutputPlane& plane) {
   constexpr int kVoxels = std::min((kRegisters - kTaps - 1) / 2, 12);
   // Fewer do better by filling a vector with several voxels.
@@ -172,7 +172,7 @@ bool SlideRows(const WindowRegion& region, const float* input, const Channelwise
 
 // Takes `group` neighbouring voxels as one. With more than one, their channels fit in kWidth.
 template <Reduction kReduction>
-void ReduceGroups(const WindowRegion& region, const float* input,
+void ReduceGroups(const StencilRegion& region, const float* input,
                   const ChannelwiseOperands& operands, int64_t channels, int64_t group,
                   const OutputPlane& plane) {
   HWY_ALIGN float results[kMaxTileVoxels * kWidth];
@@ -204,14 +204,14 @@ void ReduceGroups(const WindowRegion& region, const float* input,
 }
 
 template <Reduction kReduction>
-void ReduceChannelwise(const WindowRegion& region, const float* input,
+void ReduceChannelwise(const StencilRegion& region, const float* input,
                        const ChannelwiseOperands& operands, int64_t channels,
                        const OutputPlane& plane) {
-  WindowRegion rest = region;
+  StencilRegion rest = region;
   if (channels % kLanes != 0 && channels <= kWidth / 2 && region.input_column_step == channels &&
       region.voxel_column_step == 1) {
     const int64_t group = std::min(kWidth / channels, kLanes / std::gcd<int64_t>(channels, kLanes));
-    WindowRegion grouped = region;
+    StencilRegion grouped = region;
     grouped.columns /= group;
     grouped.input_column_step *= group;
     grouped.voxel_column_step = group;
@@ -223,7 +223,7 @@ void ReduceChannelwise(const WindowRegion& region, const float* input,
   ReduceGroups<kReduction>(rest, input, operands, channels, 1, plane);
 }
 
-void Depthwise(const WindowRegion& region, const float* input, const float* weights,
+void Depthwise(const StencilRegion& region, const float* input, const float* weights,
                int64_t channels, const OutputPlane& plane) {
   const ChannelwiseOperands operands = {weights, RoundUp(channels, kWidth)};
   if (SlideRows<3>(region, input, operands, channels, plane) ||
@@ -234,12 +234,12 @@ void Depthwise(const WindowRegion& region, const float* input, const float* weig
   ReduceChannelwise<Reduction::kWeightedSum>(region, input, operands, channels, plane);
 }
 
-void Maximum(const WindowRegion& region, const float* input, int64_t channels,
+void Maximum(const StencilRegion& region, const float* input, int64_t channels,
              const OutputPlane& plane) {
   ReduceChannelwise<Reduction::kMaximum>(region, input, {}, channels, plane);
 }
 
-void ScaledSum(const WindowRegion& region, const float* input, float factor, int64_t channels,
+void ScaledSum(const StencilRegion& region, const float* input, float factor, int64_t channels,
                const OutputPlane& plane) {
   ReduceChannelwise<Reduction::kScaledSum>(region, input, {.factor = factor}, channels, plane);
 }

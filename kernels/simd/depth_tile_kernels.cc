@@ -95,7 +95,7 @@ HWY_NOINLINE bool FinishPlane(const Panel& panel, const Tile& tile, const DepthT
 
 // Planes are finished as early as they can be, so that their stores overlap with the products.
 template <int kVectors>
-bool ConvolvePanel(const WindowRegion& region, const float* input, int64_t input_channels,
+bool ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
                    const float* weights, Range channels, const DepthTile& depth) {
   constexpr int kVoxels = TileVoxels(kVectors);
   const Panel panel = MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights,
@@ -128,7 +128,7 @@ bool ConvolvePanel(const WindowRegion& region, const float* input, int64_t input
   return finite;
 }
 
-bool Convolve(const WindowRegion& region, const float* input, int64_t input_channels,
+bool Convolve(const StencilRegion& region, const float* input, int64_t input_channels,
               const float* weights, Range channels, const DepthTile& depth) {
   const auto convolve = channels.size() > kLanes ? ConvolvePanel<2> : ConvolvePanel<1>;
   return convolve(region, input, input_channels, weights, channels, depth);

@@ -20,7 +20,7 @@ HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const Outpu
 }
 
 template <int kVoxels>
-HWY_INLINE void PrefetchWindows(const Panel& panel, const Tile& tile) {
+HWY_INLINE void PrefetchStencils(const Panel& panel, const Tile& tile) {
   for (const TapRow* row = panel.first_row; row != panel.end_row; ++row) {
     for (int64_t run = 0; run < panel.runs; ++run) {
       for (int64_t i = 0; i < panel.length; i += kLineFloats) {
@@ -32,13 +32,13 @@ HWY_INLINE void PrefetchWindows(const Panel& panel, const Tile& tile) {
 }
 
 template <int kVectors, int kFold>
-void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input_channels,
+void ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
                    const float* weights, Range channels, const OutputPlane& plane) {
   constexpr int kVoxels = TileVoxels(kVectors);
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   const Panel panel =
       MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels, plane);
-  // With a stride, most rows of a window are new, and not only the last that the walker fetches.
+  // With a stride, most rows of a stencil are new, and not only the last that the walker fetches.
   const bool is_strided =
       region.input_column_step > std::abs(region.input_tap_step) && panel.length >= kLineFloats;
   Tile tile = {};
@@ -47,7 +47,7 @@ void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input
   for (TileWalker walker(region, input); !walker.done();) {
     if (is_strided && !ahead.done()) {
       ahead.Take<kVoxels>(tile);
-      PrefetchWindows<kVoxels>(panel, tile);
+      PrefetchStencils<kVoxels>(panel, tile);
     }
     walker.Take<kVoxels>(tile);
     if (!plane.streaming) {
@@ -68,7 +68,7 @@ void ConvolvePanel(const WindowRegion& region, const float* input, int64_t input
   }
 }
 
-void Convolve(const WindowRegion& region, const float* input, int64_t input_channels,
+void Convolve(const StencilRegion& region, const float* input, int64_t input_channels,
               const float* weights, Range channels, const OutputPlane& plane) {
   static constexpr DirectKernels::Convolve kPanels[] = {
       ConvolvePanel<1, 1>, ConvolvePanel<2, 1>, ConvolvePanel<std::min(3, kPanelVectors), 1>,
@@ -78,7 +78,7 @@ void Convolve(const WindowRegion& region, const float* input, int64_t input_chan
 }
 
 template <int kFold>
-void ConvolveFolded(const WindowRegion& region, const float* input, int64_t input_channels,
+void ConvolveFolded(const StencilRegion& region, const float* input, int64_t input_channels,
                     const float* weights, Range channels, const OutputPlane& plane) {
   if constexpr (kLanes >= 4) {
     constexpr int kMost = kFold == 2 ? std::min(3, kPanelVectors) : 1;

@@ -9,7 +9,7 @@
 
 namespace cuboid {
 
-// One row of the window: the input row with its channels apart, and its weights as
+// One row of the stencil: the input row with its channels apart, and its weights as
 // [phase][input channel][tap][output channel].
 struct NarrowTaps {
   const float* input;

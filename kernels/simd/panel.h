@@ -130,7 +130,7 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
   }
 }
 
-inline Panel MakePanel(const WindowRegion& region, int64_t input_channels, int64_t tap_floats,
+inline Panel MakePanel(const StencilRegion& region, int64_t input_channels, int64_t tap_floats,
                        const float* weights, Range channels, const OutputPlane& plane) {
   Panel panel;
   panel.first_row = region.tap_rows;

@@ -1,8 +1,8 @@
-// Cuts a window region into register tiles.
+// Cuts a stencil region into register tiles.
 #pragma once
 
+#include "kernels/simd/stencil.h"
 #include "kernels/simd/vectors.h"
-#include "kernels/simd/window.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
@@ -21,7 +21,7 @@ struct alignas(64) Tile {
 // Deals a region's voxels out in tiles, which run on from one row into the next.
 class TileWalker {
  public:
-  TileWalker(const WindowRegion& region, const float* input)
+  TileWalker(const StencilRegion& region, const float* input)
       : region_(region), input_(input), left_(region.rows * region.columns) {
     constexpr int64_t kAhead = 1024;
     if (region.tap_row_count == 0 || region.input_column_step > kAhead / 8) return;
@@ -48,7 +48,7 @@ class TileWalker {
         tile.voxels[m] = voxel + m * voxel_step;
       }
       Advance(kVoxels);
-      // The window's last row is the one that no earlier tile has brought into the cache.
+      // The stencil's last row is the one that no earlier tile has brought into the cache.
       for (int64_t i = 0; i < prefetch_step_ * kVoxels; i += kLineFloats) {
         Prefetch<2>(input, prefetch_offset_ + i);
       }
@@ -77,7 +77,7 @@ class TileWalker {
     ++row_;
   }
 
-  const WindowRegion& region_;
+  const StencilRegion& region_;
   const float* input_;
   int64_t left_;
   int64_t row_ = 0;

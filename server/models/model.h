@@ -44,9 +44,16 @@ struct TensorSignature {
 struct ModelDescription {
   std::string name;
   std::string version = "1";
-  std::string platform;  // "builtin" or "onnx".
+  std::string platform;  // "builtin", "onnx" or "pipeline".
   std::vector<TensorSignature> inputs;
   std::vector<TensorSignature> outputs;
+  // For a pipeline: what each input channel holds, and what each label stands for.
+  std::vector<std::string> channel_names;
+  std::map<uint32_t, std::string> label_names;
+  // Whether its volumes are [N, D, H, W, C], as Keras exports them.
+  bool channels_last = false;
+  // Something that its users should know, though it loaded. It may be empty.
+  std::string warning;
 };
 
 // Thread-safe. Requests hold a model by a counted handle, so a reload disturbs none of them.
@@ -69,5 +76,19 @@ class Model {
 };
 
 using ModelPtr = std::shared_ptr<const Model>;
+
+// A model as the repository lends it to a request: it compiles the model's graphs into plans, and
+// remembers them. Thread-safe. A reload disturbs nobody who holds one.
+class ServedModel {
+ public:
+  virtual ~ServedModel() = default;
+
+  virtual const ModelDescription& description() const = 0;
+  // Throws the model's errors. This can take a while, so it belongs on a worker.
+  virtual PlanPtr PlanFor(const PlanRequest& request, const Team& team) const = 0;
+  virtual std::vector<std::string> ShapeDecidingInputs() const { return {}; }
+};
+
+using ServedModelPtr = std::shared_ptr<const ServedModel>;
 
 }  // namespace cuboid

@@ -12,7 +12,7 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/ops/window/geometry.h"
+#include "kernels/ops/stencil/geometry.h"
 #include "server/models/model.h"
 
 namespace cuboid {

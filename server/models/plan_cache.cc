@@ -1,64 +1,11 @@
 #include "server/models/plan_cache.h"
 
-#include <algorithm>
 #include <iterator>
-#include <type_traits>
 #include <utility>
-#include <variant>
 
-#include "server/models/parameters.h"
+#include "server/models/request_key.h"
 
 namespace cuboid {
-namespace {
-
-// Every sequence goes in behind its length, so different requests never give the same key.
-class KeyWriter {
- public:
-  template <typename T>
-  void Add(const T& value) {
-    if constexpr (std::is_scalar_v<T>) {
-      key_.append(reinterpret_cast<const char*>(&value), sizeof value);
-    } else {
-      Add(value.size());
-      key_.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof value[0]);
-    }
-  }
-
-  std::string Take() { return std::move(key_); }
-
- private:
-  std::string key_;
-};
-
-std::string KeyOf(const Model& model, const PlanRequest& request) {
-  KeyWriter key;
-  key.Add(reinterpret_cast<uintptr_t>(&model));
-  const std::vector<std::string> deciding = model.ShapeDecidingInputs();
-  key.Add(request.inputs.size());
-  for (const RequestInput& input : request.inputs) {
-    key.Add(input.name);
-    key.Add(input.spec.type);
-    key.Add(input.spec.shape);
-    const bool by_value = input.data != nullptr &&
-                          std::find(deciding.begin(), deciding.end(), input.name) != deciding.end();
-    key.Add(std::span(input.data, by_value ? input.spec.bytes() : 0));
-  }
-  key.Add(request.outputs.size());
-  for (const std::string& name : request.outputs) key.Add(name);
-  key.Add(request.options.transfer);
-  key.Add(request.options.threads);
-  key.Add(request.options.memory_budget);
-  for (const auto& [name, value] : request.parameters) {
-    if (IsReservedParameter(name)) continue;
-    key.Add(name);
-    key.Add(value.index());
-    std::visit([&key](const auto& held) { key.Add(held); }, value);
-  }
-  return key.Take();
-}
-
-}  // namespace
-
 struct PlanCache::Entry {
   enum class State { kLent, kIdle, kDropped };
 
@@ -80,7 +27,7 @@ struct PlanCache::Loan {
 };
 
 PlanPtr PlanCache::Get(const Model& model, const PlanRequest& request, const Team& team) {
-  std::string key = KeyOf(model, request);
+  std::string key = PlanKey(model, request);
   {
     const std::lock_guard lock(mutex_);
     const auto found = by_key_.find(key);

@@ -21,9 +21,7 @@ class PlanCache : public std::enable_shared_from_this<PlanCache> {
   PlanCache(int64_t max_bytes, int64_t max_entries)
       : max_bytes_(max_bytes), max_entries_(max_entries) {}
 
-  // The plan that `model` made for an equal request, or else a new one. Requests are equal if
-  // their inputs' names and specs, the values of the inputs that decide shapes, their parameters,
-  // their outputs and their options are.
+  // The plan that `model` made for an equal request (see PlanKey), or else a new one.
   PlanPtr Get(const Model& model, const PlanRequest& request, const Team& team);
 
   // Must be called before a model that Get has seen is destroyed.

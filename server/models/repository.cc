@@ -19,16 +19,16 @@ namespace {
 namespace fs = std::filesystem;
 
 // Plans through the cache, and counts the model's weights for as long as anyone holds it.
-class ServedModel final : public Model {
+class CachingModel final : public ServedModel {
  public:
-  ServedModel(ModelPtr model, std::shared_ptr<PlanCache> plans,
-              std::shared_ptr<std::atomic<int64_t>> weight_bytes)
+  CachingModel(ModelPtr model, std::shared_ptr<PlanCache> plans,
+               std::shared_ptr<std::atomic<int64_t>> weight_bytes)
       : model_(std::move(model)), plans_(std::move(plans)), weight_bytes_(std::move(weight_bytes)) {
     *weight_bytes_ += model_->resident_bytes();
   }
-  ServedModel(const ServedModel&) = delete;
-  ServedModel& operator=(const ServedModel&) = delete;
-  ~ServedModel() override {
+  CachingModel(const CachingModel&) = delete;
+  CachingModel& operator=(const CachingModel&) = delete;
+  ~CachingModel() override {
     plans_->Forget(*model_);
     *weight_bytes_ -= model_->resident_bytes();
   }
@@ -40,7 +40,6 @@ class ServedModel final : public Model {
   std::vector<std::string> ShapeDecidingInputs() const override {
     return model_->ShapeDecidingInputs();
   }
-  int64_t resident_bytes() const override { return model_->resident_bytes(); }
 
  private:
   ModelPtr model_;
@@ -65,12 +64,12 @@ Repository::Repository(RepositoryOptions options)
       weight_bytes_(std::make_shared<std::atomic<int64_t>>(0)) {
   for (const ModelPtr& model : BuiltinModels(options_.machine)) {
     builtins_[model->description().name] =
-        std::make_shared<ServedModel>(model, plans_, weight_bytes_);
+        std::make_shared<CachingModel>(model, plans_, weight_bytes_);
   }
   for (const auto& [name, files] : ListModelFiles(options_.directory)) LoadVersions(name, files);
 }
 
-ModelPtr Repository::Find(const std::string& name, const std::string& version) const {
+ServedModelPtr Repository::Find(const std::string& name, const std::string& version) const {
   const std::optional<int64_t> number = ParseVersion(version);
   if (const auto builtin = builtins_.find(name); builtin != builtins_.end()) {
     if (version.empty() || number == 1) return builtin->second;
@@ -176,7 +175,7 @@ std::optional<Error> Repository::LoadVersions(const std::string& name, const Mod
   return failure;
 }
 
-ModelPtr Repository::LoadFile(const IndexEntry& entry, const std::vector<fs::path>& paths) {
+ServedModelPtr Repository::LoadFile(const IndexEntry& entry, const std::vector<fs::path>& paths) {
   const auto shown = [&](const fs::path& path) {
     return path.lexically_relative(options_.directory).string();
   };
@@ -200,7 +199,7 @@ ModelPtr Repository::LoadFile(const IndexEntry& entry, const std::vector<fs::pat
                                           options_.machine, room, options_.folding_bytes});
     // The allocator would otherwise keep much of the parsed file.
     malloc_trim(0);
-    return std::make_shared<ServedModel>(std::move(model), plans_, weight_bytes_);
+    return std::make_shared<CachingModel>(std::move(model), plans_, weight_bytes_);
   } catch (const std::bad_alloc&) {
     Fail(StatusCode::kResourceExhausted, "there is no memory to read '", shown(path), "'");
   }

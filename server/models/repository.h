@@ -41,7 +41,7 @@ struct IndexEntry {
   std::string name;
   std::string version;
   // Null unless this version is ready.
-  ModelPtr model;
+  ServedModelPtr model;
   // Why it is not ready, or why its last reload failed. Empty otherwise.
   std::string reason;
 };
@@ -56,7 +56,7 @@ class Repository {
   // An empty version means the newest that is ready. Throws NOT_FOUND for an unknown name or
   // version, and UNAVAILABLE, with the reason, for one that is not ready. The model's PlanFor
   // goes through the plan cache.
-  ModelPtr Find(const std::string& name, const std::string& version = "") const;
+  ServedModelPtr Find(const std::string& name, const std::string& version = "") const;
 
   // The versions of a model that are ready, oldest first.
   std::vector<std::string> Versions(const std::string& name) const;
@@ -82,14 +82,14 @@ class Repository {
 
   // Returns the error of a version that failed, if any did.
   std::optional<Error> LoadVersions(const std::string& name, const ModelFiles& files);
-  ModelPtr LoadFile(const IndexEntry& entry, const std::vector<std::filesystem::path>& paths);
+  ServedModelPtr LoadFile(const IndexEntry& entry, const std::vector<std::filesystem::path>& paths);
   VersionMap Snapshot(const std::string& name) const;
   void Publish(const std::string& name, VersionMap versions);
 
   RepositoryOptions options_;
   std::shared_ptr<PlanCache> plans_;
   std::shared_ptr<std::atomic<int64_t>> weight_bytes_;
-  std::map<std::string, ModelPtr> builtins_;
+  std::map<std::string, ServedModelPtr> builtins_;
 
   std::mutex change_mutex_;  // Held throughout a Load or an Unload.
   mutable std::mutex mutex_;

@@ -116,7 +116,7 @@ inference::ServerMetadataResponse ServerMetadata(
 
 inference::ModelMetadataResponse ModelMetadata(Backend& backend,
                                                const inference::ModelMetadataRequest& request) {
-  const ModelPtr model = backend.repository.Find(request.name(), request.version());
+  const ServedModelPtr model = backend.repository.Find(request.name(), request.version());
   inference::ModelMetadataResponse response;
   response.set_name(request.name());
   for (const std::string& version : backend.repository.Versions(request.name())) {
@@ -128,7 +128,7 @@ inference::ModelMetadataResponse ModelMetadata(Backend& backend,
 
 inference::ModelConfigResponse ModelConfig(Backend& backend,
                                            const inference::ModelConfigRequest& request) {
-  const ModelPtr model = backend.repository.Find(request.name(), request.version());
+  const ServedModelPtr model = backend.repository.Find(request.name(), request.version());
   inference::ModelConfigResponse response;
   inference::ModelConfig& config = *response.mutable_config();
   config.set_name(request.name());

@@ -6,7 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/ops/strided_copy.h"
+#include "kernels/ops/strided_copy/strided_copy.h"
 #include "server/schedule/engine.h"
 #include "server/schedule/inbox.h"
 #include "server/schedule/job_plan.h"

@@ -32,7 +32,7 @@ struct JobInput {
 };
 
 struct JobRequest {
-  ModelPtr model;
+  ServedModelPtr model;
   std::vector<JobInput> inputs;
   Parameters parameters;
   std::vector<std::string> outputs;

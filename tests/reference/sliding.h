@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "tests/reference/window.h"
+#include "tests/reference/stencil.h"
 
 namespace cuboid::reference {
 

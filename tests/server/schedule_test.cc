@@ -25,7 +25,7 @@ constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kElements = 64;
 
 // A model that is its own plan.
-struct Echo : Model, Plan, std::enable_shared_from_this<Echo> {
+struct Echo : ServedModel, Plan, std::enable_shared_from_this<Echo> {
   struct Running : Execution {
     Running(const Echo& echo, ChunkSink& sink) : echo(echo), sink(sink) {
       EXPECT_LE(echo.in_use += echo.plan.memory_bytes, 100 * kMiB);

@@ -7,7 +7,7 @@
 #include "kernels/base/status.h"
 #include "kernels/graph/compile.h"
 #include "kernels/graph/windows/window_plan.h"
-#include "kernels/ops/channel_argmax.h"
+#include "kernels/ops/reduce/channel_argmax.h"
 
 namespace cuboid {
 namespace {
@@ -22,8 +22,8 @@ const Layout& Outside() {
 void CheckOptions(const TensorSpec& volume, const SlidingWindowOptions& options) {
   const Shape window(options.window.begin(), options.window.end());
   Require(std::all_of(window.begin(), window.end(),
-                      [](int64_t size) { return size >= 1 && size <= kMaxWindowStep; }),
-          "window ", window, " must hold sizes from 1 to ", kMaxWindowStep);
+                      [](int64_t size) { return size >= 1 && size <= kMaxStencilStep; }),
+          "window ", window, " must hold sizes from 1 to ", kMaxStencilStep);
   Require(options.overlap >= 0 && options.overlap < 1, "overlap is ", options.overlap,
           ", but must be at least 0 and less than 1");
   Require(volume.type == DataType::kFp32 && volume.rank() == 5 &&

@@ -7,7 +7,7 @@
 #include "kernels/base/tensor.h"
 #include "kernels/graph/graph.h"
 #include "kernels/graph/plan.h"
-#include "kernels/ops/window/geometry.h"
+#include "kernels/ops/stencil/geometry.h"
 
 namespace cuboid {
 

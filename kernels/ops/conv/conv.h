@@ -5,7 +5,7 @@
 
 #include "kernels/base/tensor.h"
 #include "kernels/ops/operator.h"
-#include "kernels/ops/window/geometry.h"
+#include "kernels/ops/stencil/geometry.h"
 #include "kernels/simd/isa.h"
 
 namespace cuboid {
@@ -13,7 +13,7 @@ namespace cuboid {
 struct ConvOptions {
   enum class Algorithm { kAuto, kDirect };
 
-  WindowOptions window;
+  StencilOptions stencil;
   int64_t groups = 1;
   Algorithm algorithm = Algorithm::kAuto;
   // Where the filter has its axes D, H, W, I and O. {2, 3, 4, 1, 0} is OIDHW. I is always this

@@ -3,17 +3,17 @@
 #include <Eigen/Core>
 
 #include "kernels/ops/conv/problem.h"
-#include "kernels/ops/window/region_fp64.h"
+#include "kernels/ops/stencil/region_fp64.h"
 
 namespace cuboid {
 namespace {
 
-class ConvFp64 : public WindowOperator {
+class ConvFp64 : public StencilOperator {
  public:
   ConvFp64(const Machine& machine, const ConvProblem& problem, bool relu)
-      : WindowOperator(machine, problem.geometry, problem.Output(), 1,
-                       problem.TapsPerOutput() *
-                           static_cast<double>(problem.groups * problem.inputs * problem.outputs)),
+      : StencilOperator(machine, problem.geometry, problem.Output(), 1,
+                        problem.TapsPerOutput() *
+                            static_cast<double>(problem.groups * problem.inputs * problem.outputs)),
         problem_(problem),
         relu_(relu) {}
 
@@ -40,8 +40,8 @@ class ConvFp64 : public WindowOperator {
   }
 
  private:
-  void RunRegion(const RunArguments& arguments, const WindowBlock& block,
-                 const WindowRegion& region, int64_t input_offset) const override {
+  void RunRegion(const RunArguments& arguments, const StencilBlock& block,
+                 const StencilRegion& region, int64_t input_offset) const override {
     const auto* weights = reinterpret_cast<const double*>(arguments.packed_weights);
     const int64_t channels = problem_.groups * problem_.outputs;
     ForEachVoxel(arguments, block, region, input_offset, [&](const double* from, double* to) {

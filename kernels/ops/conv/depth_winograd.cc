@@ -6,7 +6,7 @@
 #include "kernels/ops/conv/direct.h"
 #include "kernels/ops/conv/panels.h"
 #include "kernels/ops/conv/winograd_filter.h"
-#include "kernels/ops/output_plane.h"
+#include "kernels/ops/loops/output_plane.h"
 
 namespace cuboid {
 namespace {
@@ -26,8 +26,9 @@ ConvProblem Transformed(ConvProblem problem) {
   return problem;
 }
 
-// The windows within a plane. A tile's points stand in for one plane, numbered as its first output.
-WindowGeometry InPlane(WindowGeometry geometry) {
+// The stencils within a plane. A tile's points stand in for one plane, numbered as its first
+// output.
+StencilGeometry InPlane(StencilGeometry geometry) {
   geometry.axes[0] = {.input = geometry.axes[0].output, .output = geometry.axes[0].output};
   return geometry;
 }
@@ -38,11 +39,11 @@ double ColumnCost(const Panels& panels, const ConvProblem& problem) {
          kTransformCost * static_cast<double>(panels.vectors());
 }
 
-class DepthWinograd : public WindowOperator {
+class DepthWinograd : public StencilOperator {
  public:
   DepthWinograd(const Machine& machine, const ConvProblem& problem, const Panels& panels)
-      : WindowOperator(machine, InPlane(problem.geometry), problem.Output(), panels.parts(),
-                       ColumnCost(panels, problem) / static_cast<double>(panels.parts())),
+      : StencilOperator(machine, InPlane(problem.geometry), problem.Output(), panels.parts(),
+                        ColumnCost(panels, problem) / static_cast<double>(panels.parts())),
         problem_(problem),
         panels_(panels),
         direct_(PlanDirect(machine, problem)),
@@ -56,11 +57,11 @@ class DepthWinograd : public WindowOperator {
         direct_offset_(panels.packing().bytes) {}
 
   bool TakesEpilogue() const override { return true; }
-  double cost() const override { return WindowOperator::cost() / kOutputs; }
+  double cost() const override { return StencilOperator::cost() / kOutputs; }
   OperatorPtr Leaner(Saving /*saving*/) const override { return direct_; }
 
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
-    return SlabEndOnGranule(begin, WindowOperator::SlabEnd(begin, wanted), kOutputs);
+    return SlabEndOnGranule(begin, StencilOperator::SlabEnd(begin, wanted), kOutputs);
   }
 
   std::optional<Range> InputPlanes(int input, Range planes) const override {
@@ -85,7 +86,7 @@ class DepthWinograd : public WindowOperator {
   }
 
   // The block of a tile's first plane does them all, a band of rows at a time.
-  void RunBlock(const RunArguments& arguments, const WindowBlock& block) const override {
+  void RunBlock(const RunArguments& arguments, const StencilBlock& block) const override {
     if (block.plane % problem_.geometry.axes[0].output % kOutputs != 0) return;
     std::byte* points = block.scratch + direct_->ScratchBytes(1);
     const std::array inputs = {Planes{points, 1, 0, problem_.inputs}, arguments.inputs[0]};
@@ -94,11 +95,11 @@ class DepthWinograd : public WindowOperator {
     const int64_t bands = CeilDiv(block.rows.size(), kBandRows);
     for (int64_t index = 0; index < bands; ++index) {
       const Range part = EvenPart(block.rows.size(), bands, index);
-      WindowBlock band = block;
+      StencilBlock band = block;
       band.rows = {block.rows.begin + part.begin, block.rows.begin + part.end};
       band.first_input_row = std::max<int64_t>(InputRows(band.rows).begin, 0);
       TransformInput(arguments.inputs[0], band, reinterpret_cast<float*>(points));
-      WindowOperator::RunBlock(transformed, band);
+      StencilOperator::RunBlock(transformed, band);
     }
   }
 
@@ -110,7 +111,7 @@ class DepthWinograd : public WindowOperator {
 
   Range InputRows(Range rows) const { return problem_.geometry.axes[1].Reach(rows); }
 
-  void TransformInput(const Planes& input, const WindowBlock& band, float* points) const {
+  void TransformInput(const Planes& input, const StencilBlock& band, float* points) const {
     const auto& [depth, height, width] = problem_.geometry.axes;
     const Range reach = width.Reach(band.columns);
     const Range columns = {std::max<int64_t>(reach.begin, 0), std::min(reach.end, width.input)};
@@ -129,8 +130,8 @@ class DepthWinograd : public WindowOperator {
     }
   }
 
-  void RunRegion(const RunArguments& arguments, const WindowBlock& block,
-                 const WindowRegion& region, int64_t input_offset) const override {
+  void RunRegion(const RunArguments& arguments, const StencilBlock& block,
+                 const StencilRegion& region, int64_t input_offset) const override {
     std::array<OutputPlane, kOutputs> planes;
     const DepthTile tile = {point_floats_, problem_.geometry.taps() / 3, planes.data(),
                             PlanesOfTile(block.plane)};
@@ -148,8 +149,8 @@ class DepthWinograd : public WindowOperator {
     }
   }
 
-  // The transforms spread a NaN or an Inf along the depth; it belongs only in its own windows.
-  void ComputeDirectly(RunArguments arguments, WindowBlock block) const {
+  // The transforms spread a NaN or an Inf along the depth; it belongs only in its own stencils.
+  void ComputeDirectly(RunArguments arguments, StencilBlock block) const {
     arguments.inputs = arguments.inputs.subspan(1);
     arguments.packed_weights += direct_offset_;
     block.first_input_row = 0;
@@ -161,7 +162,7 @@ class DepthWinograd : public WindowOperator {
 
   ConvProblem problem_;
   Panels panels_;
-  std::shared_ptr<const WindowOperator> direct_;
+  std::shared_ptr<const StencilOperator> direct_;
   const DepthTileKernels& kernels_;
   int64_t point_floats_;
   int64_t direct_offset_;

@@ -1,5 +1,5 @@
 // Winograd along the depth alone, and direct convolution within the planes. It saves half of the
-// work of a network's first layer, whose few input channels or large strided window suit no 3-D
+// work of a network's first layer, whose few input channels or large strided stencil suit no 3-D
 // tile.
 #pragma once
 

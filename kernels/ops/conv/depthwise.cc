@@ -1,19 +1,19 @@
 #include "kernels/ops/conv/depthwise.h"
 
 #include "kernels/base/text.h"
-#include "kernels/ops/output_plane.h"
-#include "kernels/ops/window/window_operator.h"
+#include "kernels/ops/loops/output_plane.h"
+#include "kernels/ops/stencil/stencil_operator.h"
 
 namespace cuboid {
 namespace {
 
-class DepthwiseConv : public WindowOperator {
+class DepthwiseConv : public StencilOperator {
  public:
   DepthwiseConv(const Machine& machine, const ChannelwiseKernels& kernels,
                 const ConvProblem& problem)
-      : WindowOperator(machine, problem.geometry, problem.Output(), 1,
-                       2 * problem.TapsPerOutput() *
-                           static_cast<double>(CeilDiv(4 * problem.groups, kernels.width))),
+      : StencilOperator(machine, problem.geometry, problem.Output(), 1,
+                        2 * problem.TapsPerOutput() *
+                            static_cast<double>(CeilDiv(4 * problem.groups, kernels.width))),
         problem_(problem),
         tap_floats_(RoundUp(problem.groups, kernels.width)),
         kernels_(kernels) {}
@@ -36,8 +36,8 @@ class DepthwiseConv : public WindowOperator {
   }
 
  private:
-  void RunRegion(const RunArguments& arguments, const WindowBlock& block,
-                 const WindowRegion& region, int64_t input_offset) const override {
+  void RunRegion(const RunArguments& arguments, const StencilBlock& block,
+                 const StencilRegion& region, int64_t input_offset) const override {
     kernels_.depthwise(region, arguments.inputs[0].at<const float>(0) + input_offset,
                        reinterpret_cast<const float*>(arguments.packed_weights), problem_.groups,
                        OutputPlaneOf(arguments, output().shape, block.plane));

@@ -1,7 +1,7 @@
 #include "kernels/ops/conv/direct.h"
 
 #include "kernels/ops/conv/panels.h"
-#include "kernels/ops/output_plane.h"
+#include "kernels/ops/loops/output_plane.h"
 
 namespace cuboid {
 namespace {
@@ -16,11 +16,11 @@ double VoxelCost(const Panels& panels, const ConvProblem& problem) {
          (kStoreCost + (panels.fold() > 1 ? kUnfoldCost : 0)) * static_cast<double>(stored);
 }
 
-class DirectConv : public WindowOperator {
+class DirectConv : public StencilOperator {
  public:
   DirectConv(const Machine& machine, const ConvProblem& problem, const Panels& panels)
-      : WindowOperator(machine, problem.geometry, problem.Output(), panels.parts(),
-                       VoxelCost(panels, problem) / static_cast<double>(panels.parts())),
+      : StencilOperator(machine, problem.geometry, problem.Output(), panels.parts(),
+                        VoxelCost(panels, problem) / static_cast<double>(panels.parts())),
         inputs_(problem.inputs),
         whole_lines_(problem.outputs % (kCacheLine / sizeof(float)) == 0),
         panels_(panels),
@@ -35,8 +35,8 @@ class DirectConv : public WindowOperator {
   }
 
  private:
-  void RunRegion(const RunArguments& arguments, const WindowBlock& block,
-                 const WindowRegion& region, int64_t input_offset) const override {
+  void RunRegion(const RunArguments& arguments, const StencilBlock& block,
+                 const StencilRegion& region, int64_t input_offset) const override {
     const float* input = arguments.inputs[0].at<const float>(0) + input_offset;
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     OutputPlane plane = OutputPlaneOf(arguments, output().shape, block.plane);
@@ -64,8 +64,8 @@ double DirectCost(const Machine& machine, const ConvProblem& problem) {
          problem.OutputVoxels();
 }
 
-std::shared_ptr<const WindowOperator> PlanDirect(const Machine& machine,
-                                                 const ConvProblem& problem) {
+std::shared_ptr<const StencilOperator> PlanDirect(const Machine& machine,
+                                                  const ConvProblem& problem) {
   return std::make_shared<DirectConv>(machine, problem,
                                       Panels(machine, problem, Panels::Use::kOnePlane));
 }

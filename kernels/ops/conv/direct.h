@@ -5,13 +5,13 @@
 #include <memory>
 
 #include "kernels/ops/conv/problem.h"
-#include "kernels/ops/window/window_operator.h"
+#include "kernels/ops/stencil/stencil_operator.h"
 
 namespace cuboid {
 
 // Costs are in the time of one vector multiply-add, for one batch entry.
 double DirectCost(const Machine& machine, const ConvProblem& problem);
-std::shared_ptr<const WindowOperator> PlanDirect(const Machine& machine,
-                                                 const ConvProblem& problem);
+std::shared_ptr<const StencilOperator> PlanDirect(const Machine& machine,
+                                                  const ConvProblem& problem);
 
 }  // namespace cuboid

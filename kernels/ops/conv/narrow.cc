@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/base/text.h"
-#include "kernels/ops/output_plane.h"
+#include "kernels/ops/loops/output_plane.h"
 #include "kernels/simd/narrow.h"
 
 namespace cuboid {
@@ -19,10 +19,10 @@ constexpr int64_t kMaxPhases = 8;
 constexpr double kTaskCycles = 1e6;
 
 // The most taps that one output has. Only a transposed axis has a stride here.
-int64_t LiveTaps(const WindowAxis& axis) { return CeilDiv(axis.taps, axis.stride); }
+int64_t LiveTaps(const StencilAxis& axis) { return CeilDiv(axis.taps, axis.stride); }
 
 // Where an output takes a tap from, padding included, or nothing if it does not take that tap.
-std::optional<int64_t> SourceOf(const WindowAxis& axis, int64_t output, int64_t tap) {
+std::optional<int64_t> SourceOf(const StencilAxis& axis, int64_t output, int64_t tap) {
   if (!axis.transposed) return output + tap * axis.dilation - axis.pad_before;
   const int64_t spread = output + axis.pad_before - tap;
   return spread % axis.stride == 0 ? std::optional(spread / axis.stride) : std::nullopt;
@@ -36,7 +36,7 @@ struct WidthTaps {
   int64_t left = std::numeric_limits<int64_t>::max();
 
   explicit WidthTaps(const ConvProblem& problem) {
-    const WindowAxis& axis = problem.geometry.axes[2];
+    const StencilAxis& axis = problem.geometry.axes[2];
     for (int64_t output = 0; output < axis.stride; ++output) {
       NarrowPhase phase = {0, 0, std::ssize(order) * problem.inputs * problem.outputs};
       for (int64_t i = 0; i < axis.taps; ++i) {
@@ -53,7 +53,7 @@ struct WidthTaps {
   }
 };
 
-// A task walks down rows that lie a dilation apart. It keeps the window's input rows with their
+// A task walks down rows that lie a dilation apart. It keeps the stencil's input rows with their
 // channels apart and their padding filled in, and replaces one row of each plane as it steps.
 struct Blocks {
   int64_t across;
@@ -62,7 +62,7 @@ struct Blocks {
   int64_t channel_stride;
   int64_t tap_rows;
 
-  explicit Blocks(const WindowGeometry& geometry) {
+  explicit Blocks(const StencilGeometry& geometry) {
     const auto& [depth, height, columns] = geometry.axes;
     const int64_t outputs = CeilDiv(columns.output, columns.stride);
     width = RoundUp(CeilDiv(outputs, CeilDiv(outputs, kMaxBlockWidth)), kLineFloats);
@@ -123,7 +123,7 @@ class NarrowConv : public Operator {
   }
 
   std::optional<Packing> packing() const override {
-    const WindowAxis& width = problem_.geometry.axes[2];
+    const StencilAxis& width = problem_.geometry.axes[2];
     return Packing{1, problem_.geometry.taps() * problem_.inputs * problem_.outputs * 4,
                    problem_.PackingKey(width.transposed
                                            ? StrCat("narrow ", width.stride, " ", width.pad_before)
@@ -148,7 +148,7 @@ class NarrowConv : public Operator {
   }
 
   void Run(const RunArguments& arguments) const override {
-    const WindowAxis& height = problem_.geometry.axes[1];
+    const StencilAxis& height = problem_.geometry.axes[1];
     const int64_t phases = std::min(height.dilation, height.output);
     const int64_t task_rows = std::max(static_cast<int64_t>(kTaskCycles / row_cost_), height.taps);
     const int64_t pieces = CeilDiv(CeilDiv(height.output, height.dilation), task_rows);
@@ -183,7 +183,7 @@ class NarrowConv : public Operator {
   // The input planes that an output plane reads.
   std::span<TapPlane> ListPlanes(const Planes& input, int64_t plane, Range columns,
                                  TapPlane* list) const {
-    const WindowAxis& depth = problem_.geometry.axes[0];
+    const StencilAxis& depth = problem_.geometry.axes[0];
     size_t count = 0;
     for (int64_t d = 0; d < depth.taps && !columns.empty(); ++d) {
       const int64_t z = SourceOf(depth, plane % depth.output, d).value_or(-1);
@@ -197,8 +197,8 @@ class NarrowConv : public Operator {
   // `first_column` counts the outputs of one phase.
   void RunRows(const RunArguments& arguments, int64_t plane, int64_t first_row, int64_t rows,
                int64_t first_column, float* scratch) const {
-    const WindowAxis& height = problem_.geometry.axes[1];
-    const WindowAxis& width = problem_.geometry.axes[2];
+    const StencilAxis& height = problem_.geometry.axes[1];
+    const StencilAxis& width = problem_.geometry.axes[2];
     const int64_t left = first_column + taps_.left;
     const Range columns = {std::max<int64_t>(left, 0),
                            std::min(left + blocks_.input_width, width.input)};
@@ -273,7 +273,7 @@ std::optional<double> NarrowCost(const Machine& machine, const ConvProblem& prob
   const double kept_bytes = 4.0 * static_cast<double>(blocks.tap_rows) *
                             static_cast<double>(problem.inputs) *
                             static_cast<double>(blocks.channel_stride);
-  const auto suits = [](const WindowAxis& axis) {
+  const auto suits = [](const StencilAxis& axis) {
     return axis.transposed ? axis.dilation == 1 && axis.stride <= kMaxPhases : axis.stride == 1;
   };
   if (problem.groups > 1 || problem.outputs > kMaxOutputs ||

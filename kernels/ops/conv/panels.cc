@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/base/text.h"
-#include "kernels/simd/window.h"
+#include "kernels/simd/stencil.h"
 
 namespace cuboid {
 

@@ -11,20 +11,21 @@ ConvProblem ConvProblem::Check(const TensorSpec& input, const TensorSpec& filter
   const Shape sizes = Permute(filter.shape, options.filter_axes);
   const Shape strides = Permute(DenseStrides(filter.shape), options.filter_axes);
   const int64_t groups = options.groups;
-  ConvProblem problem = {.geometry = WindowGeometry::Plan(
-                             input.shape, {sizes[0], sizes[1], sizes[2]}, options.window, "filter"),
-                         .type = input.type,
-                         .groups = groups,
-                         .inputs = sizes[3],
-                         .outputs = sizes[4],
-                         .tap_strides = {strides[0], strides[1], strides[2]},
-                         .input_stride = strides[3],
-                         .output_stride = strides[4]};
+  ConvProblem problem = {
+      .geometry = StencilGeometry::Plan(input.shape, {sizes[0], sizes[1], sizes[2]},
+                                        options.stencil, "filter"),
+      .type = input.type,
+      .groups = groups,
+      .inputs = sizes[3],
+      .outputs = sizes[4],
+      .tap_strides = {strides[0], strides[1], strides[2]},
+      .input_stride = strides[3],
+      .output_stride = strides[4]};
 
   const int64_t channels = input.shape[4];
   Require(groups > 0 && channels % groups == 0, "groups is ", groups,
           ", but must be positive and divide the input's ", channels, " channels");
-  if (options.window.transposed && sizes[3] == channels) {
+  if (options.stencil.transposed && sizes[3] == channels) {
     problem.inputs /= groups;
     problem.group_stride = problem.inputs * problem.input_stride;
   } else {
@@ -42,13 +43,13 @@ ConvProblem ConvProblem::Check(const TensorSpec& input, const TensorSpec& filter
 
 double ConvProblem::OutputVoxels() const {
   double voxels = 1;
-  for (const WindowAxis& axis : geometry.axes) voxels *= static_cast<double>(axis.output);
+  for (const StencilAxis& axis : geometry.axes) voxels *= static_cast<double>(axis.output);
   return voxels;
 }
 
 double ConvProblem::TapsPerOutput() const {
   double taps = 1;
-  for (const WindowAxis& axis : geometry.axes) {
+  for (const StencilAxis& axis : geometry.axes) {
     taps *= static_cast<double>(axis.taps) / static_cast<double>(axis.transposed ? axis.stride : 1);
   }
   return taps;

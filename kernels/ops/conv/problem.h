@@ -10,7 +10,7 @@
 namespace cuboid {
 
 struct ConvProblem {
-  WindowGeometry geometry;
+  StencilGeometry geometry;
   DataType type = DataType::kFp32;
   int64_t groups = 1;
   // Channels of one group.

@@ -8,7 +8,7 @@
 #include "kernels/ops/conv/winograd_choice.h"
 #include "kernels/ops/conv/winograd_filter.h"
 #include "kernels/ops/conv/winograd_tiles.h"
-#include "kernels/ops/output_plane.h"
+#include "kernels/ops/loops/output_plane.h"
 
 namespace cuboid {
 namespace {
@@ -244,7 +244,7 @@ class WinogradConv : public Operator {
   }
 
   TileRun InputOf(const Planes& input, const Row& row) const {
-    const WindowAxis& width = width_.axis();
+    const StencilAxis& width = width_.axis();
     TileRun run = {.tiles = row.tiles,
                    .rows = {},
                    .voxel_stride = input.voxel_stride,
@@ -368,7 +368,7 @@ class WinogradConv : public Operator {
     return row.entry * depth_.axis().output + depth_.Output(row.start[0], d);
   }
 
-  // The transforms spread a NaN or an Inf over the whole tile; it belongs only in its own windows.
+  // The transforms spread a NaN or an Inf over the whole tile; it belongs only in its own stencils.
   void ComputeDirectly(RunArguments arguments, const Row& row, const TileTarget& target,
                        int thread) const {
     arguments.packed_weights += filter_bytes_;
@@ -392,7 +392,7 @@ class WinogradConv : public Operator {
   ConvProblem problem_;
   TileShape shape_;
   const WinogradKernels& kernels_;
-  std::shared_ptr<const WindowOperator> direct_;
+  std::shared_ptr<const StencilOperator> direct_;
   AxisTiles depth_;
   AxisTiles height_;
   AxisTiles width_;

@@ -10,7 +10,7 @@
 namespace cuboid {
 namespace {
 
-std::vector<TileAxis> PossibleAxes(const WindowAxis& axis) {
+std::vector<TileAxis> PossibleAxes(const StencilAxis& axis) {
   if (axis.transposed || (axis.stride > 1 && axis.dilation > 1)) return {};
   if (axis.taps == 1) return {TileAxis::kOneTap};
   if (axis.taps == 5 && axis.stride == 1) return {TileAxis::kF2x5};

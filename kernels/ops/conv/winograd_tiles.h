@@ -5,20 +5,20 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/ops/window/geometry.h"
+#include "kernels/ops/stencil/geometry.h"
 #include "kernels/simd/winograd.h"
 
 namespace cuboid {
 
 class AxisTiles {
  public:
-  AxisTiles(const WindowAxis& axis, TileAxis kind)
+  AxisTiles(const StencilAxis& axis, TileAxis kind)
       : axis_(axis),
         sizes_(SizesOf(kind)),
         whole_groups_(axis.output / group()),
         long_lattices_(std::min(axis.output % group(), axis.dilation)) {}
 
-  const WindowAxis& axis() const { return axis_; }
+  const StencilAxis& axis() const { return axis_; }
   int outputs() const { return sizes_.outputs; }
   int points() const { return sizes_.points; }
   // The outputs that one tile of each lattice covers, together.
@@ -54,7 +54,7 @@ class AxisTiles {
   int64_t FirstInput(int64_t start) const { return start * axis_.stride - axis_.pad_before; }
 
  private:
-  WindowAxis axis_;
+  StencilAxis axis_;
   TileAxisSizes sizes_;
   int64_t whole_groups_;
   int64_t long_lattices_;  // Those that have a tile in the last, partial group.

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "kernels/base/status.h"
-#include "kernels/ops/cast.h"
-#include "kernels/ops/generic/permute.h"
-#include "kernels/ops/generic/tiles.h"
+#include "kernels/ops/elementwise/cast.h"
+#include "kernels/ops/index/permute.h"
+#include "kernels/ops/loops/tiles.h"
 
 namespace cuboid::importer {
 namespace {

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "kernels/graph/graph.h"
-#include "kernels/ops/generic/elementwise.h"
-#include "kernels/ops/generic/remap.h"
+#include "kernels/ops/elementwise/elementwise.h"
+#include "kernels/ops/index/remap.h"
 
 namespace cuboid::importer {
 

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "kernels/graph/layers.h"
-#include "kernels/ops/generic/reduce.h"
-#include "kernels/ops/generic/tiles.h"
+#include "kernels/ops/loops/tiles.h"
+#include "kernels/ops/reduce/reduce.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {

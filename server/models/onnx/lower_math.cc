@@ -5,8 +5,8 @@
 #include <limits>
 #include <utility>
 
-#include "kernels/ops/generic/matmul.h"
-#include "kernels/ops/generic/tiles.h"
+#include "kernels/ops/loops/tiles.h"
+#include "kernels/ops/matmul/matmul.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/ops/generic/gather.h"
+#include "kernels/ops/index/gather.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {

@@ -3,9 +3,9 @@
 #include <numeric>
 
 #include "kernels/graph/layers.h"
-#include "kernels/ops/generic/reduce.h"
-#include "kernels/ops/generic/softmax.h"
-#include "kernels/ops/generic/tiles.h"
+#include "kernels/ops/loops/tiles.h"
+#include "kernels/ops/normalize/softmax.h"
+#include "kernels/ops/reduce/reduce.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {

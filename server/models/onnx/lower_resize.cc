@@ -3,8 +3,8 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/ops/generic/resize.h"
-#include "kernels/ops/generic/tiles.h"
+#include "kernels/ops/loops/tiles.h"
+#include "kernels/ops/resize/resize.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {

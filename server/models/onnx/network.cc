@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "kernels/base/status.h"
-#include "kernels/ops/cast.h"
+#include "kernels/ops/elementwise/cast.h"
 #include "server/models/onnx/builder.h"
 #include "server/models/onnx/rules.h"
 #include "server/models/onnx/side_file.h"

@@ -86,7 +86,7 @@ char Rule::Role(size_t input) const {
 const Rule& RuleFor(const NetworkNode& node) {
   static const auto kRules = [] {
     std::map<std::string_view, Rule> rules;
-    for (const auto group : {MathRules, MovementRules, ReductionRules, ResizeRules, WindowRules}) {
+    for (const auto group : {MathRules, MovementRules, ReductionRules, ResizeRules, StencilRules}) {
       for (const Rule& rule : group()) rules.emplace(rule.op, rule);
     }
     return rules;

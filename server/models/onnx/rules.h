@@ -96,7 +96,7 @@ std::vector<Rule> MathRules();
 std::vector<Rule> MovementRules();
 std::vector<Rule> ReductionRules();
 std::vector<Rule> ResizeRules();
-std::vector<Rule> WindowRules();
+std::vector<Rule> StencilRules();
 
 // x in its ComputeType.
 Value Widened(Builder& builder, const Value& x);

@@ -7,8 +7,8 @@
 
 #include "kernels/graph/compile.h"
 #include "kernels/graph/single_layer.h"
-#include "tests/reference/move.h"
-#include "tests/reference/window.h"
+#include "tests/reference/rearrange.h"
+#include "tests/reference/stencil.h"
 #include "tests/support/run_plan.h"
 #include "tests/support/tensors.h"
 

@@ -8,7 +8,7 @@
 #include "kernels/base/status.h"
 #include "kernels/graph/fusion.h"
 #include "kernels/graph/layers.h"
-#include "tests/kernels/ops/window_cases.h"
+#include "tests/kernels/ops/stencil_cases.h"
 
 namespace cuboid::testing {
 namespace {
@@ -70,9 +70,9 @@ class Network {
     const int64_t inputs = x.array.shape[4];
     const Value filter = Constant({3, 3, 3, inputs, outputs}, 0.2F / std::sqrt(inputs));
     const Axes3 amount = {dilation, dilation, dilation};
-    const WindowOptions window = {{stride, stride, stride}, amount, {{}, amount, amount}};
-    return {AddConv(graph_, x.id, filter.id, std::nullopt, {window}),
-            reference::Conv(x.array, filter.array, ToReference(window), 1)};
+    const StencilOptions stencil = {{stride, stride, stride}, amount, {{}, amount, amount}};
+    return {AddConv(graph_, x.id, filter.id, std::nullopt, {stencil}),
+            reference::Conv(x.array, filter.array, ToReference(stencil), 1)};
   }
 
   Value Affine(Value x) {

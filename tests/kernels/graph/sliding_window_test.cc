@@ -8,7 +8,7 @@
 #include "kernels/base/status.h"
 #include "kernels/graph/layers.h"
 #include "kernels/graph/windows/tiling.h"
-#include "tests/reference/move.h"
+#include "tests/reference/rearrange.h"
 #include "tests/reference/sliding.h"
 #include "tests/support/run_plan.h"
 #include "tests/support/tensors.h"
@@ -28,7 +28,7 @@ WindowGraphBuilder Network(const Machine& machine, const ConstantPtr& filter, in
     const ValueId input = graph.AddInput("x", window, kToLast, Permute(window.shape, kToLast));
     for (int i = 0; i < outputs; ++i) {
       const ValueId scores = AddConv(graph, input, graph.AddConstant(filter), {},
-                                     {.window = {.padding = {Padding::Kind::kSame}}});
+                                     {.stencil = {.padding = {Padding::Kind::kSame}}});
       graph.AddOutput(StrCat("y", i), scores,
                       Permute(graph.spec(scores).shape, InverseOrder(kToLast)), kToLast);
     }

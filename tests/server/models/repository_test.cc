@@ -21,7 +21,7 @@ PlanRequest Request(int64_t depth) {
 
 TEST(PlanCache, TellsRequestsApart) {
   const Repository repository(DemoOptions());
-  const ModelPtr model = repository.Find(kModel);
+  const ServedModelPtr model = repository.Find(kModel);
   const PlanPtr plan = model->PlanFor(Request(8), {});
   const auto is_shared = [&](void (*change)(PlanRequest&)) {
     PlanRequest request = Request(8);
@@ -87,7 +87,7 @@ TEST(PlanCache, StaysWithinItsBytes) {
 
 TEST(Repository, CountsAModelUntilItsLastRequestEnds) {
   Repository repository(DemoOptions());
-  ModelPtr held = repository.Find(kModel);
+  ServedModelPtr held = repository.Find(kModel);
   repository.Unload(kModel);
   EXPECT_THROW(repository.Find(kModel), Error);
 

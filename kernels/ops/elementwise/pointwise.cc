@@ -1,0 +1,46 @@
+#include "kernels/ops/elementwise/pointwise.h"
+
+#include "kernels/base/status.h"
+#include "kernels/ops/loops/output_plane.h"
+#include "kernels/ops/loops/voxel_loop.h"
+
+namespace cuboid {
+namespace {
+
+class Pointwise : public PlanewiseOperator {
+ public:
+  Pointwise(const Machine& machine, const TensorSpec& spec)
+      : PlanewiseOperator(spec), kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
+
+  bool TakesVoxelStrides() const override { return true; }
+  bool TakesEpilogue() const override { return true; }
+
+  void Run(const RunArguments& arguments) const override {
+    const Shape& shape = output().shape;
+    const int64_t channels = ChannelCount(shape);
+    // The kernel passes over its voxels once for each few channels, so they should stay in cache.
+    const int64_t block = std::max<int64_t>(4, 2048 / channels);
+    ForEachVoxelRun(arguments.team, shape, arguments.planes, [&](int64_t plane, Range voxels) {
+      const OutputPlane target = OutputPlaneOf(arguments, shape, plane);
+      for (int64_t first = voxels.begin; first < voxels.end; first += block) {
+        kernels_.finish(target, {.values = VoxelsOf(arguments.inputs[0], plane, first),
+                                 .count = std::min(block, voxels.end - first),
+                                 .first_voxel = first,
+                                 .channels = channels});
+      }
+      if (target.streaming) kernels_.flush();
+    });
+  }
+
+ private:
+  const PointwiseKernels& kernels_;
+};
+
+}  // namespace
+
+OperatorPtr PlanPointwise(const Machine& machine, const TensorSpec& input) {
+  Require(input.type == DataType::kFp32, "the input must be FP32, but is ", input.type);
+  return std::make_shared<Pointwise>(machine, input);
+}
+
+}  // namespace cuboid

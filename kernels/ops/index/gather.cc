@@ -1,0 +1,57 @@
+#include "kernels/ops/index/gather.h"
+
+#include <cstring>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "kernels/ops/loops/tiles.h"
+
+namespace cuboid {
+namespace {
+
+class Gather final : public Operator {
+ public:
+  Gather(TensorSpec output, const Shape& input, int axis, int64_t count)
+      : Operator(std::move(output)),
+        outer_(ElementCount(std::span(input).first(axis))),
+        length_(input[axis]),
+        inner_(ElementCount(std::span(input).subspan(axis + 1))),
+        count_(count) {}
+
+  void Run(const RunArguments& arguments) const override {
+    const std::span indices(arguments.inputs[1].at<const int64_t>(0), count_);
+    for (const int64_t index : indices) {
+      Require(index >= -length_ && index < length_, "the Gather index ", index,
+              " is outside an axis of length ", length_);
+    }
+    const int64_t size = SizeOf(output().type);
+    ForEachTile(arguments.team, {0, 1}, {outer_ * count_, inner_}, [&](const Tile& tile) {
+      for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+        const int64_t index = indices[row % count_];
+        const int64_t source = row / count_ * length_ + (index < 0 ? index + length_ : index);
+        std::memcpy(arguments.output.data + (row * inner_ + tile.columns.begin) * size,
+                    arguments.inputs[0].data + (source * inner_ + tile.columns.begin) * size,
+                    tile.columns.size() * size);
+      }
+    });
+  }
+
+ private:
+  int64_t outer_;
+  int64_t length_;
+  int64_t inner_;
+  int64_t count_;
+};
+
+}  // namespace
+
+OperatorPtr PlanGather(const TensorSpec& input, const Shape& indices, int axis) {
+  Require(axis >= 0 && axis < input.rank(), "the shape ", input.shape, " has no axis ", axis);
+  TensorSpec output = input;
+  output.shape.insert(output.shape.erase(output.shape.begin() + axis), indices.begin(),
+                      indices.end());
+  return std::make_shared<Gather>(std::move(output), input.shape, axis, ElementCount(indices));
+}
+
+}  // namespace cuboid

@@ -1,0 +1,97 @@
+#include "kernels/ops/normalize/group_norm.h"
+
+#include <cmath>
+
+#include "kernels/base/status.h"
+#include "kernels/ops/loops/output_plane.h"
+
+namespace cuboid {
+namespace {
+
+// Fixed by the shape, so that the order of the sums does not depend on the team.
+int64_t PartsPerPlane(const Shape& volume) {
+  constexpr int64_t kPartElements = int64_t{1} << 16;
+  return std::clamp<int64_t>(VoxelsPerPlane(volume) * volume[4] / kPartElements, 1, 64);
+}
+
+class PlaneMoments : public PlanewiseOperator {
+ public:
+  PlaneMoments(const Machine& machine, const Shape& volume)
+      : PlanewiseOperator(
+            {DataType::kFp64, {volume[0], volume[1], PartsPerPlane(volume), 2, volume[4]}}),
+        voxels_(VoxelsPerPlane(volume)),
+        kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
+
+  void Run(const RunArguments& arguments) const override {
+    const int64_t parts = output().shape[2];
+    const int64_t channels = output().shape[4];
+    ParallelFor(arguments.team, arguments.planes.size() * parts, [&](int64_t task, int) {
+      const int64_t plane = arguments.planes.begin + task / parts;
+      const Range voxels = EvenPart(voxels_, parts, task % parts);
+      double* sums = arguments.output.at<double>(plane) + task % parts * 2 * channels;
+      std::fill_n(sums, 2 * channels, 0.0);
+      kernels_.add_moments(VoxelsOf(arguments.inputs[0], plane, voxels.begin), voxels.size(),
+                           channels, sums, sums + channels);
+    });
+  }
+
+ private:
+  int64_t voxels_;
+  const PointwiseKernels& kernels_;
+};
+
+class NormFactors : public Operator {
+ public:
+  NormFactors(const Shape& volume, int64_t groups, float epsilon, NormFactor factor)
+      : Operator({DataType::kFp32, {volume[0], volume[4]}}),
+        parts_(volume[1] * PartsPerPlane(volume)),
+        voxels_(volume[1] * VoxelsPerPlane(volume)),
+        group_size_(volume[4] / groups),
+        epsilon_(epsilon),
+        factor_(factor) {}
+
+  void Run(const RunArguments& arguments) const override {
+    const int64_t channels = output().shape[1];
+    const auto count = static_cast<double>(voxels_ * group_size_);
+    for (int64_t first = 0; first < output().elements(); first += group_size_) {
+      const double* moments = arguments.inputs[0].at<const double>(0) +
+                              first / channels * parts_ * 2 * channels + first % channels;
+      double sum = 0;
+      double squares = 0;
+      for (int64_t part = 0; part < parts_; ++part) {
+        for (int64_t c = 0; c < group_size_; ++c) {
+          sum += moments[part * 2 * channels + c];
+          squares += moments[(part * 2 + 1) * channels + c];
+        }
+      }
+      const double mean = sum / count;
+      const double scale = 1 / std::sqrt(std::max(squares / count - mean * mean, 0.0) + epsilon_);
+      std::fill_n(arguments.output.at<float>(0) + first, group_size_,
+                  static_cast<float>(factor_ == NormFactor::kScale ? scale : -mean * scale));
+    }
+  }
+
+ private:
+  int64_t parts_;
+  int64_t voxels_;
+  int64_t group_size_;
+  double epsilon_;
+  NormFactor factor_;
+};
+
+}  // namespace
+
+OperatorPtr PlanPlaneMoments(const Machine& machine, const TensorSpec& volume) {
+  Require(volume.type == DataType::kFp32 && volume.rank() == 5,
+          "normalisation needs an FP32 volume, but has ", volume.type, volume.shape);
+  return std::make_shared<PlaneMoments>(machine, volume.shape);
+}
+
+OperatorPtr PlanNormFactor(const TensorSpec& volume, int64_t groups, float epsilon,
+                           NormFactor factor) {
+  Require(groups > 0 && volume.shape[4] % groups == 0, "the ", volume.shape[4],
+          " channels do not divide into ", groups, " groups");
+  return std::make_shared<NormFactors>(volume.shape, groups, epsilon, factor);
+}
+
+}  // namespace cuboid

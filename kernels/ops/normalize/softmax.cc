@@ -1,0 +1,84 @@
+#include "kernels/ops/normalize/softmax.h"
+
+#include <Eigen/Core>
+#include <memory>
+
+#include "kernels/ops/loops/along_axis.h"
+
+namespace cuboid {
+namespace {
+
+template <typename T>
+class Softmax final : public AlongAxisOperator {
+ public:
+  Softmax(const TensorSpec& input, int axis)
+      : AlongAxisOperator(input, axis, input.type, input.shape.at(axis)) {}
+
+  void Run(const RunArguments& arguments) const override {
+    if (stride() == 1) {
+      ForEachBlock<T, T>(arguments, [&](const T* input, T* output, int64_t rows, int64_t) {
+        ContiguousLines(input, output, rows);
+      });
+    } else {
+      ForEachBundle<T, T>(arguments, [&](const T* input, T* output, int64_t lines) {
+        InterleavedLines(input, output, lines);
+      });
+    }
+  }
+
+ private:
+  using Vector = Eigen::Array<T, Eigen::Dynamic, 1>;
+  template <typename Element>
+  using Bundle = Eigen::Array<Element, Eigen::Dynamic, 1, Eigen::ColMajor, kMaxLines>;
+
+  // Eigen treats the unaligned ends of an array with other code, which rounds differently. An
+  // aligned copy keeps the result the same wherever the planes lie.
+  static void Exponentiate(T* values, int64_t count) {
+    for (int64_t begin = 0; begin < count; begin += kMaxLines) {
+      Eigen::Map<Vector> part(values + begin, std::min(kMaxLines, count - begin));
+      const Bundle<T> powers = part.exp();
+      part = powers;
+    }
+  }
+
+  // Lines are often a few channels, so the exponentials of all of them are taken in one sweep.
+  void ContiguousLines(const T* input, T* output, int64_t lines) const {
+    for (int64_t start = 0; start < lines * length(); start += length()) {
+      const Eigen::Map<const Vector> line(input + start, length());
+      Eigen::Map<Vector>(output + start, length()) = line - line.maxCoeff();
+    }
+    Exponentiate(output, lines * length());
+    for (int64_t start = 0; start < lines * length(); start += length()) {
+      double sum = 0;
+      for (int64_t i = 0; i < length(); ++i) sum += output[start + i];
+      Eigen::Map<Vector>(output + start, length()) *= static_cast<T>(1 / sum);
+    }
+  }
+
+  void InterleavedLines(const T* input, T* output, int64_t lines) const {
+    const auto in = [&](int64_t i) {
+      return Eigen::Map<const Vector>(input + i * stride(), lines);
+    };
+    const auto out = [&](int64_t i) { return Eigen::Map<Vector>(output + i * stride(), lines); };
+    Bundle<T> largest = in(0);
+    for (int64_t i = 1; i < length(); ++i) largest = largest.max(in(i));
+    Bundle<double> sums = Bundle<double>::Zero(lines);
+    for (int64_t i = 0; i < length(); ++i) {
+      out(i) = in(i)-largest;
+      Exponentiate(out(i).data(), lines);
+      sums += out(i).template cast<double>();
+    }
+    const Bundle<T> factors = sums.inverse().template cast<T>();
+    for (int64_t i = 0; i < length(); ++i) out(i) *= factors;
+  }
+};
+
+}  // namespace
+
+OperatorPtr PlanSoftmax(const TensorSpec& input, int axis) {
+  return VisitFloatType(input.type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
+    return std::make_shared<Softmax<T>>(input, axis);
+  });
+}
+
+}  // namespace cuboid

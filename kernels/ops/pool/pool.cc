@@ -1,0 +1,79 @@
+#include "kernels/ops/pool/pool.h"
+
+#include <Eigen/Core>
+#include <limits>
+
+#include "kernels/base/status.h"
+#include "kernels/ops/loops/output_plane.h"
+#include "kernels/ops/stencil/region_fp64.h"
+
+namespace cuboid {
+namespace {
+
+class Pool : public StencilOperator {
+ public:
+  Pool(const Machine& machine, const StencilGeometry& geometry, const TensorSpec& input,
+       const PoolOptions& options)
+      : StencilOperator(
+            machine, geometry, {input.type, geometry.OutputShape(input.shape[4])}, 1,
+            static_cast<double>(geometry.taps()) * static_cast<double>(CeilDiv(input.shape[4], 8))),
+        options_(options),
+        channels_(input.shape[4]),
+        kernels_(KernelsFor<ChannelwiseKernels>(machine.isa)) {
+    Require(options.count_include_pad || EveryStencilMeetsTheInput(),
+            "the padding is so large that a window lies wholly on it");
+  }
+
+  bool TakesEpilogue() const override { return output().type == DataType::kFp32; }
+
+ private:
+  void RunRegion(const RunArguments& arguments, const StencilBlock& block,
+                 const StencilRegion& region, int64_t input_offset) const override {
+    const auto divisor = static_cast<double>(options_.count_include_pad
+                                                 ? region.padded_taps
+                                                 : region.tap_row_count * region.taps_per_row);
+    if (output().type == DataType::kFp64) {
+      ForEachVoxel(arguments, block, region, input_offset,
+                   [&](const double* from, double* to) { PoolFp64(region, divisor, from, to); });
+      return;
+    }
+    const float* input = arguments.inputs[0].at<const float>(0) + input_offset;
+    const OutputPlane plane = OutputPlaneOf(arguments, output().shape, block.plane);
+    if (options_.kind == PoolOptions::Kind::kMax) {
+      kernels_.maximum(region, input, channels_, plane);
+    } else {
+      kernels_.scaled_sum(region, input, static_cast<float>(1 / divisor), channels_, plane);
+    }
+  }
+
+  void PoolFp64(const StencilRegion& region, double divisor, const double* from, double* to) const {
+    const auto tap = [&](int64_t offset) { return Eigen::ArrayXd::Map(from + offset, channels_); };
+    auto result = Eigen::ArrayXd::Map(to, channels_);
+    if (options_.kind == PoolOptions::Kind::kMax) {
+      result = -std::numeric_limits<double>::infinity();
+      ForEachTap(region, [&](int64_t, int64_t offset) {
+        result = (tap(offset) > result || tap(offset).isNaN()).select(tap(offset), result);
+      });
+    } else {
+      result = 0;
+      ForEachTap(region, [&](int64_t, int64_t offset) { result += tap(offset); });
+      result /= divisor;
+    }
+  }
+
+  PoolOptions options_;
+  int64_t channels_;
+  const ChannelwiseKernels& kernels_;
+};
+
+}  // namespace
+
+OperatorPtr PlanPool(const Machine& machine, const TensorSpec& input, const PoolOptions& options) {
+  Require(input.type == DataType::kFp32 || input.type == DataType::kFp64,
+          "the input must be FP32 or FP64, but is ", input.type);
+  return std::make_shared<Pool>(
+      machine, StencilGeometry::Plan(input.shape, options.size, options.stencil, "window"), input,
+      options);
+}
+
+}  // namespace cuboid

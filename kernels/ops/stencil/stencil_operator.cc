@@ -1,0 +1,147 @@
+#include "kernels/ops/stencil/stencil_operator.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <utility>
+
+namespace cuboid {
+namespace {
+
+constexpr double kTaskCycles = 4e5;
+// A block has enough rows for the columns at its borders to fill a register tile, unless a huge
+// stencil would make it so slow that it held up a cancellation.
+constexpr int64_t kTileVoxels = 8;
+constexpr int64_t kLeastColumns = 48;
+constexpr double kSlowVoxelCycles = 1e5;
+
+}  // namespace
+
+StencilOperator::StencilOperator(const Machine& machine, const StencilGeometry& geometry,
+                                 TensorSpec output, int64_t parts, double voxel_cost)
+    : Operator(std::move(output)),
+      geometry_(geometry),
+      segments_{SegmentsOf(geometry.axes[0]), SegmentsOf(geometry.axes[1]),
+                SegmentsOf(geometry.axes[2])},
+      parts_(parts),
+      voxel_cost_(std::max(voxel_cost, 1.0)),
+      cache_bytes_(machine.l2_bytes / 2) {}
+
+int64_t StencilOperator::ScratchBytes(int threads) const {
+  const auto& [depth, height, width] = geometry_.axes;
+  const int64_t tap_rows = std::min(depth.taps, depth.input) * std::min(height.taps, height.input);
+  return threads * RoundUp(tap_rows * int64_t{sizeof(TapRow)}, kCacheLine);
+}
+
+int64_t StencilOperator::SlabEnd(int64_t begin, int64_t wanted) const {
+  const auto voxels = static_cast<double>(VoxelsPerPlane(output().shape));
+  return SlabEndWithinStep(begin, wanted, voxel_cost_ * static_cast<double>(parts_) * voxels);
+}
+
+std::optional<Range> StencilOperator::InputPlanes(int input, Range planes) const {
+  return input == 0 ? std::optional(geometry_.InputPlanes(planes)) : std::nullopt;
+}
+
+double StencilOperator::cost() const {
+  const Shape& shape = output().shape;
+  return voxel_cost_ * static_cast<double>(parts_) *
+         static_cast<double>(shape[1] * VoxelsPerPlane(shape));
+}
+
+bool StencilOperator::EveryStencilMeetsTheInput() const {
+  return std::all_of(segments_.begin(), segments_.end(), [](const auto& segments) {
+    return std::all_of(segments.begin(), segments.end(),
+                       [](const TapSegment& segment) { return segment.taps.count > 0; });
+  });
+}
+
+void StencilOperator::Run(const RunArguments& arguments) const {
+  const int64_t thread_scratch = ScratchBytes(1);
+  const int64_t height = geometry_.axes[1].output;
+  const int64_t width = geometry_.axes[2].output;
+  int64_t voxel_bytes = arguments.inputs[0].voxel_stride * SizeOf(output().type);
+  voxel_bytes *= std::min(geometry_.axes[0].taps, geometry_.axes[0].input);
+  const int64_t task_voxels = std::min(static_cast<int64_t>(kTaskCycles / voxel_cost_),
+                                       cache_bytes_ / std::max<int64_t>(voxel_bytes, 1));
+  const bool slow = voxel_cost_ > kSlowVoxelCycles;
+  const int64_t rows = std::max(task_voxels / width, slow ? 1 : kTileVoxels);
+  // A slab may be one plane, so its few blocks should divide evenly among the threads.
+  const auto row_blocks = std::clamp<int64_t>(
+      static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(height / rows * 3 / 2))), 1,
+      height);
+  const int64_t columns =
+      std::max(task_voxels / (height / row_blocks), slow ? kTileVoxels : kLeastColumns);
+  const int64_t column_blocks = std::max<int64_t>(width / columns, 1);
+  const int64_t planes = arguments.planes.size();
+  // Planes advance before rows, because their stencils overlap in rows that are still in cache.
+  ParallelFor(arguments.team, parts_ * row_blocks * column_blocks * planes,
+              [&](int64_t task, int thread) {
+                const int64_t block = task / planes;
+                RunBlock(arguments,
+                         {.plane = arguments.planes.begin + task % planes,
+                          .rows = EvenPart(height, row_blocks, block / column_blocks % row_blocks),
+                          .columns = EvenPart(width, column_blocks, block % column_blocks),
+                          .part = block / column_blocks / row_blocks,
+                          .scratch = arguments.scratch + thread * thread_scratch});
+              });
+}
+
+void StencilOperator::RunAllParts(const RunArguments& arguments, StencilBlock block) const {
+  for (block.part = 0; block.part < parts_; ++block.part) RunBlock(arguments, block);
+}
+
+void StencilOperator::RunBlock(const RunArguments& arguments, const StencilBlock& block) const {
+  const auto& [depth_axis, height_axis, width_axis] = geometry_.axes;
+  const Planes& input = arguments.inputs[0];
+  const int64_t plane_stride = input.plane_bytes / SizeOf(output().type);
+  const int64_t row_stride = width_axis.input * input.voxel_stride;
+  const int64_t first_plane = block.plane / depth_axis.output * depth_axis.input;
+  const int64_t z = block.plane % depth_axis.output;
+  TapSegment depth;
+  for (auto segment = segments_[0].begin(); depth.outputs.count == 0; ++segment) {
+    depth = segment->Within({z, z + 1});
+  }
+
+  auto* tap_rows = reinterpret_cast<TapRow*>(block.scratch);
+  for (const TapSegment& all_rows : segments_[1]) {
+    const TapSegment height = all_rows.Within(block.rows);
+    if (height.outputs.count == 0) continue;
+    for (const TapSegment& all_columns : segments_[2]) {
+      const TapSegment width = all_columns.Within(block.columns);
+      if (width.outputs.count == 0) continue;
+      int64_t count = 0;
+      for (int64_t d = 0; d < depth.taps.count && width.taps.count > 0; ++d) {
+        const int64_t plane = first_plane + depth.first_input + d * depth.input_tap_step;
+        const int64_t plane_offset = plane % input.capacity * plane_stride;
+        for (int64_t h = 0; h < height.taps.count; ++h) {
+          tap_rows[count++] = {
+              plane_offset + h * height.input_tap_step * row_stride,
+              (depth.taps[d] * height_axis.taps + height.taps[h]) * width_axis.taps +
+                  width.taps[0]};
+        }
+      }
+      // A region that lies wholly on padding gets no address outside the input.
+      const int64_t reads = count > 0 ? 1 : 0;
+      RunRegion(arguments, block,
+                {.rows = height.outputs.count,
+                 .columns = width.outputs.count,
+                 .input_row_step = reads * height.input_step * row_stride,
+                 .input_column_step = reads * width.input_step * input.voxel_stride,
+                 .first_voxel = height.outputs.first * width_axis.output + width.outputs.first,
+                 .voxel_row_step = height.outputs.step * width_axis.output,
+                 .voxel_column_step = width.outputs.step,
+                 .tap_rows = tap_rows,
+                 .tap_row_count = count,
+                 .taps_per_row = width.taps.count,
+                 .input_tap_step = width.input_tap_step * input.voxel_stride,
+                 .tap_step = width.taps.step,
+                 .padded_taps = depth.padded_taps * height.padded_taps * width.padded_taps},
+                reads * ((height.first_input - block.first_input_row) * row_stride +
+                         width.first_input * input.voxel_stride));
+    }
+  }
+  // A full fence also orders streaming stores.
+  if (arguments.output_is_cold) std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+}  // namespace cuboid

@@ -1,0 +1,62 @@
+// The part that direct convolution, depthwise convolution and pooling share: it cuts output planes
+// into blocks for the team, and blocks into the padding-free regions that the kernels take.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/ops/operator.h"
+#include "kernels/ops/stencil/axis_taps.h"
+#include "kernels/ops/stencil/geometry.h"
+#include "kernels/simd/stencil.h"
+
+namespace cuboid {
+
+struct StencilBlock {
+  int64_t plane = 0;
+  Range rows;
+  Range columns;
+  // An operator may split its output channels into parts, which are then separate tasks.
+  int64_t part = 0;
+  // ScratchBytes(1) bytes for this thread alone.
+  std::byte* scratch = nullptr;
+  // The first row that the input holds.
+  int64_t first_input_row = 0;
+};
+
+class StencilOperator : public Operator {
+ public:
+  // `voxel_cost` is roughly the cycles that one part of one output voxel takes.
+  StencilOperator(const Machine& machine, const StencilGeometry& geometry, TensorSpec output,
+                  int64_t parts, double voxel_cost);
+
+  void Run(const RunArguments& arguments) const override;
+  int64_t ScratchBytes(int threads) const override;
+  int64_t SlabEnd(int64_t begin, int64_t wanted) const override;
+  std::optional<Range> InputPlanes(int input, Range planes) const override;
+  double cost() const override;
+  bool TakesVoxelStrides() const override { return true; }
+
+  virtual void RunBlock(const RunArguments& arguments, const StencilBlock& block) const;
+  // Every part of the block.
+  void RunAllParts(const RunArguments& arguments, StencilBlock block) const;
+
+ protected:
+  // The region's offsets count from `input_offset` elements into the input's ring.
+  virtual void RunRegion(const RunArguments& arguments, const StencilBlock& block,
+                         const StencilRegion& region, int64_t input_offset) const = 0;
+
+  const StencilGeometry& geometry() const { return geometry_; }
+  bool EveryStencilMeetsTheInput() const;
+
+ private:
+  StencilGeometry geometry_;
+  std::array<std::vector<TapSegment>, 3> segments_;
+  int64_t parts_;
+  double voxel_cost_;
+  int64_t cache_bytes_;
+};
+
+}  // namespace cuboid

@@ -1,0 +1,378 @@
+// Convolution and pooling against the reference loops, on seeded random problems.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <limits>
+
+#include "kernels/base/status.h"
+#include "kernels/graph/layers.h"
+#include "kernels/ops/conv/depth_winograd.h"
+#include "kernels/ops/conv/narrow.h"
+#include "kernels/ops/conv/winograd.h"
+#include "kernels/ops/conv/winograd_choice.h"
+#include "tests/kernels/ops/stencil_cases.h"
+
+namespace cuboid::testing {
+namespace {
+
+struct ConvCase {
+  Tensor input;
+  Tensor filter;
+  Tensor bias;
+  ConvOptions options;
+  bool relu;
+
+  Tensor Run(Isa isa, const PlanOptions& plan = {}) const {
+    return RunGraph(isa, plan, {&input, &filter, &bias}, [&](Graph& graph, const auto& in) {
+      return AddConv(graph, in[0], in[1], in[2], options, relu);
+    });
+  }
+
+  std::vector<double> Expected() const {
+    const reference::Stencil stencil = ToReference(options.stencil);
+    std::vector<double> values =
+        (options.stencil.transposed
+             ? reference::ConvTranspose(ToArray(input), ToArray(filter), stencil, options.groups,
+                                        options.stencil.output_padding)
+             : reference::Conv(ToArray(input), ToArray(filter), stencil, options.groups))
+            .values;
+    const std::vector<double> shift = ToDoubles(bias);
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] += shift[i % shift.size()];
+      if (relu && values[i] < 0) values[i] = 0;
+    }
+    return values;
+  }
+};
+
+ConvCase MakeCase(Random& random, DataType type, const Shape& input, const Shape& filter,
+                  const ConvOptions& options) {
+  return {RandomTensor(random, {type, input}), RandomTensor(random, {type, filter}),
+          RandomTensor(random, {type, {filter[4]}}), options, Between(random, 0, 1) == 1};
+}
+
+ConvCase RandomCase(Random& random, DataType type, bool transposed) {
+  const Axes3 taps = RandomAxes(random, 1, 4);
+  ConvOptions options;
+  StencilOptions& stencil = options.stencil;
+  stencil.transposed = transposed;
+  if (Between(random, 0, 2) > 0) stencil.strides = RandomAxes(random, 1, 3);
+  if (Between(random, 0, 1) > 0) stencil.dilations = RandomAxes(random, 1, 3);
+  Shape input = {Between(random, 1, 2), 0, 0, 0, 0};
+  for (size_t i = 0; i < 3; ++i) {
+    const int64_t span = (taps[i] - 1) * stencil.dilations[i] + 1;
+    const int64_t most_padding = transposed ? (span - 1) / 2 : span;
+    stencil.padding.before[i] = Between(random, transposed ? -1 : 0, most_padding);
+    stencil.padding.after[i] = Between(random, 0, most_padding);
+    const int64_t least = span - stencil.padding.before[i] - stencil.padding.after[i];
+    input[i + 1] = (transposed ? 1 : std::max<int64_t>(least, 1)) + Between(random, 0, i + 2);
+    if (transposed) stencil.output_padding[i] = Between(random, 0, stencil.strides[i] - 1);
+  }
+  int64_t inputs = Between(random, 1, 9);
+  int64_t outputs = Between(random, 1, Between(random, 0, 1) > 0 ? 6 : 90);
+  if (Between(random, 0, 3) == 0) {
+    options.groups = Between(random, 2, Between(random, 0, 1) > 0 ? 12 : 70);
+    input[3] += 18;
+    inputs = outputs = 1;
+  } else if (Between(random, 0, 2) == 0) {
+    options.groups = Between(random, 2, 3);
+  }
+  input[4] = inputs * options.groups;
+  return MakeCase(random, type, input,
+                  {taps[0], taps[1], taps[2], inputs, outputs * options.groups}, options);
+}
+
+void ExpectRightOnEveryIsa(const ConvCase& problem, double tolerance) {
+  const std::vector<double> expected = problem.Expected();
+  for (const Isa isa : SupportedIsas()) {
+    EXPECT_LE(RelativeError(problem.Run(isa), expected), tolerance)
+        << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
+  }
+}
+
+TEST(Conv, MatchesTheReference) {
+  Random random(1);
+  for (int i = 0; i < 120; ++i) {
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp32, i % 3 == 0), kFp32Tolerance);
+  }
+}
+
+TEST(Conv, DepthwiseRowsMatchTheReference) {
+  Random random(10);
+  for (int i = 0; i < 36; ++i) {
+    const int64_t taps = 3 + 2 * (i % 3);
+    const int64_t channels = Between(random, 2, i % 2 == 0 ? 20 : 100);
+    const int64_t step = i % 4 == 3 ? 2 : 1;
+    const ConvOptions options = {
+        {.strides = {1, 1, step},
+         .dilations = {1, 1, step},
+         .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}},
+        channels};
+    ExpectRightOnEveryIsa(
+        MakeCase(random, DataType::kFp32, {1, 2, 3, Between(random, 13, 45), channels},
+                 {2, 2, taps, 1, channels}, options),
+        kFp32Tolerance);
+  }
+}
+
+TEST(Conv, FewOutputsFoldTheirInputs) {
+  Random random(11);
+  for (const int64_t inputs : {2, 4, 6, 12}) {
+    for (int64_t outputs = 1; outputs <= 25; ++outputs) {
+      const ConvOptions options = {{.strides = {1, 1, 2}, .padding = {{}, {1, 1, 1}, {1, 1, 1}}}};
+      ExpectRightOnEveryIsa(MakeCase(random, DataType::kFp32, {1, 2, 3, 21, inputs},
+                                     {2, 2, 2, inputs, outputs}, options),
+                            kFp32Tolerance);
+    }
+  }
+}
+
+TEST(Conv, TakesTheOtherFloatTypes) {
+  Random random(2);
+  for (int i = 0; i < 10; ++i) {
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp64, i % 2 == 0), 1e-13);
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kFp16, i % 2 == 0), 5e-4);
+    ExpectRightOnEveryIsa(RandomCase(random, DataType::kBf16, i % 2 == 0), 4e-3);
+  }
+}
+
+// Runs one algorithm, whether or not the planner would pick it.
+void ExpectRightWith(const ConvCase& problem, const std::vector<double>& expected, Isa isa,
+                     int threads, const OperatorPtr& op) {
+  const Tensor output = RunGraph(
+      isa, {.threads = threads}, {&problem.input, &problem.filter, &problem.bias},
+      [&](Graph& graph, const auto& in) {
+        return graph.AddPointwise(
+            graph.Add(op, {in[0], in[1]}),
+            {.shift = graph.AddReshape(in[2], {1, problem.bias.spec().shape[0]}),
+             .activation = {problem.relu ? Activation::Kind::kRelu : Activation::Kind::kNone}});
+      });
+  EXPECT_LE(RelativeError(output, expected), kFp32Tolerance)
+      << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
+}
+
+TEST(Conv, EveryWinogradTileMatchesTheReference) {
+  Random random(6);
+  for (int i = 0; i < 40; ++i) {
+    ConvOptions options;
+    Shape input = {Between(random, 1, 2), 0, 0, 0, Between(random, 1, 20)};
+    Shape filter = {3, 3, 3, input[4], Between(random, 1, i % 4 == 0 ? 52 : 20)};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      const int64_t variant = Between(random, 0, 7);
+      if (variant < 2) filter[axis] = 1 + 4 * variant;
+      if (variant == 2) options.stencil.strides[axis] = Between(random, 2, 3);
+      if (variant == 1 || variant == 3) options.stencil.dilations[axis] = Between(random, 1, 3);
+      options.stencil.padding.before[axis] = Between(random, 0, 3);
+      options.stencil.padding.after[axis] = Between(random, 0, 2);
+      input[axis + 1] =
+          (filter[axis] - 1) * options.stencil.dilations[axis] + Between(random, 1, 7);
+    }
+    ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);
+    if (i % 2 == 0)
+      problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
+    const std::vector<double> expected = problem.Expected();
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<TileShape> tiles = PossibleTiles(checked);
+    for (const Isa isa : SupportedIsas()) {
+      for (const int threads : {1, 2}) {
+        const TileShape& tile =
+            tiles.at(threads == 1 ? 0 : Between(random, 0, std::ssize(tiles) - 1));
+        ExpectRightWith(problem, expected, isa, threads,
+                        PlanWinograd(Machine::Host(isa), checked, tile));
+      }
+    }
+  }
+}
+
+TEST(Conv, WinogradAsATeamMatchesTheReference) {
+  Random random(7);
+  const ConvCase problem =
+      MakeCase(random, DataType::kFp32, {1, 8, 20, 22, 35}, {3, 3, 3, 35, 9}, {});
+  const ConvProblem checked = ConvProblem::Check(problem.input.spec(), problem.filter.spec(), {});
+  const std::vector<double> expected = problem.Expected();
+  for (const Isa isa : SupportedIsas()) {
+    // On a machine with so small a cache, every filter is huge.
+    const OperatorPtr op = PlanWinograd({.isa = isa, .l3_bytes = 1024}, checked,
+                                        {TileAxis::kF2x3, TileAxis::kF2x3, TileAxis::kF4x3});
+    ExpectRightWith(problem, expected, isa, 2, op);
+  }
+}
+
+TEST(Conv, DepthWinogradMatchesTheReference) {
+  Random random(9);
+  for (int i = 0; i < 28; ++i) {
+    // First layers, with one channel and three taps in a row, have a kernel of their own.
+    const bool is_first = i >= 16;
+    const int64_t stride = is_first ? 1 : Between(random, 1, 2);
+    const ConvOptions options = {
+        {.strides = {1, stride, stride},
+         .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}}};
+    const Shape input = {2, Between(random, 3, 9), i == 1 ? 80 : 6, Between(random, 5, 20),
+                         is_first ? 1 : Between(random, 1, 4)};
+    const Shape filter = {3, Between(random, 1, 5), is_first ? 3 : Between(random, 1, 5), input[4],
+                          1 + 5 * (i % 16)};
+    ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);
+    if (i % 2 == 0)
+      problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1, PlanDepthWinograd({isa}, checked));
+    }
+  }
+}
+
+TEST(Conv, NarrowMatchesTheReference) {
+  Random random(8);
+  for (int i = 0; i < 30; ++i) {
+    ConvOptions options = {{.dilations = RandomAxes(random, 1, 3),
+                            .padding = {{}, RandomAxes(random, 0, 5), RandomAxes(random, 0, 5)}}};
+    const Axes3 taps = RandomAxes(random, 1, 3);
+    const Shape input = {1, 7, Between(random, 7, 9), i == 0 ? 1100 : Between(random, 7, 90),
+                         1 + i % 19};
+    const ConvCase problem = MakeCase(random, DataType::kFp32, input,
+                                      {taps[0], taps[1], taps[2], input[4], 1 + i % 15}, options);
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1, PlanNarrow(Machine::Host(isa), checked));
+    }
+  }
+}
+
+TEST(Conv, TransposedNarrowMatchesTheReference) {
+  Random random(12);
+  for (int i = 0; i < 40; ++i) {
+    const Axes3 taps = RandomAxes(random, 1, 5);
+    ConvOptions options = {{.strides = RandomAxes(random, 1, 3), .transposed = true}};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      options.stencil.padding.before[axis] = Between(random, -2, (taps[axis] - 1) / 2);
+      options.stencil.padding.after[axis] = Between(random, -1, (taps[axis] - 1) / 2);
+      options.stencil.output_padding[axis] = Between(random, 0, options.stencil.strides[axis] - 1);
+    }
+    const Shape input = {Between(random, 1, 2), 2, Between(random, 1, 5),
+                         i == 0 ? 600 : Between(random, 1, 70), 1 + i % 20};
+    ConvCase problem = MakeCase(random, DataType::kFp32, input,
+                                {taps[0], taps[1], taps[2], input[4], 1 + i % 13}, options);
+    problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1, PlanNarrow(Machine::Host(isa), checked));
+    }
+  }
+}
+
+// Shapes for which the planner picks each of its algorithms.
+std::vector<ConvCase> PlannedCases(Random& random) {
+  const ConvOptions same = {{.padding = {.before = {1, 1, 1}, .after = {1, 1, 1}}}};
+  ConvOptions dilated = same;
+  dilated.stencil.dilations = {2, 3, 2};
+  ConvOptions strided = same;
+  strided.stencil.strides = {2, 2, 2};
+  ConvOptions up = strided;
+  up.stencil.transposed = true;
+  up.stencil.output_padding = {1, 1, 1};
+  std::vector<ConvCase> cases;
+  const auto add = [&](const Shape& input, const Shape& filter, const ConvOptions& options) {
+    cases.push_back(MakeCase(random, DataType::kFp32, input, filter, options));
+  };
+  add({2, 9, 12, 15, 16}, {3, 3, 3, 16, 32}, same);
+  add({1, 13, 17, 18, 13}, {3, 3, 3, 13, 21}, dilated);
+  add({1, 7, 10, 70, 3}, {3, 3, 3, 3, 2}, dilated);
+  add({1, 9, 17, 18, 20}, {3, 3, 3, 20, 33}, strided);
+  add({1, 5, 6, 19, 12}, {3, 3, 3, 12, 2}, up);
+  return cases;
+}
+
+TEST(Conv, GivesEqualBitsForAnyTeamAndTransfer) {
+  Random random(3);
+  for (const ConvCase& problem : PlannedCases(random)) {
+    const Isa isa = SupportedIsas().back();
+    const Tensor alone = problem.Run(isa);
+    EXPECT_TRUE(SameBits(alone, problem.Run(isa, {Transfer::kWhole, 2})));
+    EXPECT_TRUE(SameBits(alone, problem.Run(isa, {Transfer::kInOrder, 5})));
+    EXPECT_TRUE(SameBits(alone, problem.Run(isa, {Transfer::kAnyOrder, 2})));
+  }
+}
+
+TEST(Conv, NanAndInfinityReachOnlyTheirWindows) {
+  Random random(4);
+  for (ConvCase& problem : PlannedCases(random)) {
+    const std::span<float> values = problem.input.values<float>();
+    for (const float poison : {std::nanf(""), std::numeric_limits<float>::infinity()}) {
+      values[Between(random, 0, std::ssize(values) - 1)] = poison;
+    }
+    values.front() = values.back() = std::nanf("");
+    ExpectRightOnEveryIsa(problem, kFp32Tolerance);
+  }
+}
+
+TEST(Conv, SamePaddingPutsTheOddElementLast) {
+  const Tensor input = FromDoubles({DataType::kFp32, {1, 1, 1, 4, 1}}, std::vector{1., 2., 3., 4.});
+  const Tensor filter = FromDoubles({DataType::kFp32, {1, 1, 3, 1, 1}}, std::vector{1., 10., 100.});
+  ConvOptions options = {{.strides = {1, 1, 2}, .padding = {Padding::Kind::kSame}}};
+  const auto run = [&] {
+    return ToDoubles(RunGraph(Isa::kPortable, {}, {&input, &filter}, [&](Graph& graph, auto in) {
+      return AddConv(graph, in[0], in[1], std::nullopt, options);
+    }));
+  };
+  EXPECT_EQ(run(), (std::vector{321., 43.}));
+  options.stencil.transposed = true;
+  EXPECT_EQ(run(), (std::vector{1., 10., 102., 20., 203., 30., 304., 40.}));
+}
+
+TEST(Conv, PlansHugeVolumesAndRefusesOverflow) {
+  const auto plan = [](int64_t size) {
+    return PlanConv(Machine::Host(), {DataType::kFp32, {1, size, size, size, 16}},
+                    {DataType::kFp32, {3, 3, 3, 16, 16}}, {});
+  };
+  EXPECT_EQ(plan(1 << 14)->output().shape[1], (1 << 14) - 2);
+  EXPECT_THROW(plan(1 << 22), Error);
+  EXPECT_THROW(plan(2), Error);
+}
+
+TEST(Pool, MatchesTheReference) {
+  Random random(5);
+  for (int i = 0; i < 90; ++i) {
+    const auto pooling = static_cast<reference::Pooling>(i % 3);
+    PoolOptions options = {
+        .kind = i % 3 == 0 ? PoolOptions::Kind::kMax : PoolOptions::Kind::kAverage,
+        .size = RandomAxes(random, 1, 4),
+        .count_include_pad = i % 3 == 2};
+    options.stencil.strides = RandomAxes(random, 1, 3);
+    options.stencil.ceil_mode = Between(random, 0, 1) == 1;
+    Shape shape = {Between(random, 1, 2), 0, 0, 0, Between(random, 1, 70)};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      options.stencil.padding.before[axis] = Between(random, 0, options.size[axis] / 2);
+      options.stencil.padding.after[axis] = Between(random, 0, options.size[axis] / 2);
+      shape[axis + 1] = options.size[axis] + Between(random, 0, 5);
+    }
+    const bool fp64 = i % 4 == 0;
+    std::vector<double> values = ToDoubles(RandomTensor(random, {DataType::kFp32, shape}));
+    values[Between(random, 0, std::ssize(values) - 1)] = std::nan("");
+    const Tensor input = FromDoubles({fp64 ? DataType::kFp64 : DataType::kFp32, shape}, values);
+    const reference::Array5 expected =
+        reference::Pool(ToArray(input), options.size, ToReference(options.stencil), pooling,
+                        options.stencil.ceil_mode);
+    for (const Isa isa : SupportedIsas()) {
+      const auto run = [&](int threads) {
+        return RunGraph(isa, {.threads = threads}, {&input},
+                        [&](Graph& graph, auto in) { return AddPool(graph, in[0], options); });
+      };
+      const Tensor output = run(1);
+      EXPECT_EQ(output.spec().shape, expected.shape);
+      EXPECT_LE(RelativeError(output, expected.values), fp64 ? 1e-14 : 1e-6) << Name(isa) << i;
+      if (i < 3) {
+        EXPECT_TRUE(SameBits(output, run(2)) && SameBits(output, run(5)));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuboid::testing

@@ -87,7 +87,8 @@ std::optional<Shape> ParseIntegers(std::string_view text) {
 }  // namespace
 
 bool IsReservedParameter(std::string_view name) {
-  return name.starts_with("triton_") || name == "priority" || name == "timeout";
+  return name.starts_with("triton_") || name == "priority" || name == "timeout" ||
+         name == "sequence_id" || name == "sequence_start" || name == "sequence_end";
 }
 
 ParameterReader::ParameterReader(const Parameters& parameters, std::string_view model,

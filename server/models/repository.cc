@@ -56,6 +56,22 @@ std::string WithLoadAdvice(std::string_view state, const std::string& name) {
   return StrCat(state, "; 'cuboid models --load ", name, "' loads it");
 }
 
+// Messages call the file `shown`.
+ModelPtr ReadModel(const fs::path& path, const std::string& shown,
+                   const OnnxModelOptions& options) {
+  Require(!IsPipeline(path), "pipelines are not supported");
+  std::error_code error;
+  const uintmax_t size = fs::file_size(path, error);
+  Require(!error, "cannot read '", shown, "': ", error.message());
+  if (std::cmp_greater(size, options.weight_bytes)) {
+    Fail(StatusCode::kResourceExhausted, "the file has ", size, " bytes, and ",
+         options.weight_bytes, " are left for models; unload one, or raise --memory-limit");
+  }
+  std::ifstream file(path, std::ios::binary);
+  Require(file.good(), "cannot open '", shown, "'; check its permissions");
+  return LoadOnnxModel(file, options);
+}
+
 }  // namespace
 
 Repository::Repository(RepositoryOptions options)
@@ -114,6 +130,11 @@ std::vector<IndexEntry> Repository::Index() const {
         models[name].try_emplace(version, IndexEntry{name, StrCat(version), nullptr,
                                                      WithLoadAdvice("not loaded", name)});
       }
+      for (const int64_t version : files.withheld) {
+        models[name].try_emplace(version,
+                                 IndexEntry{name, StrCat(version), nullptr,
+                                            "left out by the version_policy in config.pbtxt"});
+      }
       if (!files.misplaced.empty()) models[name][-1] = {name, "", nullptr, files.misplaced};
     }
   } catch (const Error&) {
@@ -153,6 +174,16 @@ void Repository::Unload(const std::string& name) {
   Publish(name, std::move(versions));
 }
 
+bool Repository::HasBrokenModel() const {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, versions] : models_) {
+    for (const auto& [number, entry] : versions) {
+      if (entry.is_broken) return true;
+    }
+  }
+  return false;
+}
+
 int64_t Repository::resident_bytes() const { return *weight_bytes_ + plans_->bytes(); }
 
 std::optional<Error> Repository::LoadVersions(const std::string& name, const ModelFiles& files) {
@@ -162,10 +193,13 @@ std::optional<Error> Repository::LoadVersions(const std::string& name, const Mod
   for (const auto& [version, paths] : files.versions) {
     IndexEntry& entry = after[version] = {name, StrCat(version)};
     try {
-      entry.model = LoadFile(entry, paths);
+      Require(files.config_error.empty(), files.config_error);
+      entry.model = LoadVersion(entry, paths);
+      entry.reason = entry.model->description().warning;
     } catch (const Error& error) {
       if (before.contains(version)) entry.model = before.at(version).model;
       entry.reason = StrCat(entry.model ? "the last reload failed: " : "", error.what());
+      entry.is_broken = entry.model == nullptr;
       failure = Error(error.code(), StrCat("version ", version, ": ", error.what()));
     }
   }
@@ -175,7 +209,8 @@ std::optional<Error> Repository::LoadVersions(const std::string& name, const Mod
   return failure;
 }
 
-ServedModelPtr Repository::LoadFile(const IndexEntry& entry, const std::vector<fs::path>& paths) {
+ServedModelPtr Repository::LoadVersion(const IndexEntry& entry,
+                                       const std::vector<fs::path>& paths) {
   const auto shown = [&](const fs::path& path) {
     return path.lexically_relative(options_.directory).string();
   };
@@ -184,19 +219,11 @@ ServedModelPtr Repository::LoadFile(const IndexEntry& entry, const std::vector<f
           shown(path), "'");
   Require(paths.size() == 1, "both '", shown(path), "' and '", shown(paths.back()),
           "' are this version; remove one");
-  std::error_code error;
-  const uintmax_t size = fs::file_size(path, error);
-  Require(!error, "cannot read '", shown(path), "': ", error.message());
   const int64_t room = std::max<int64_t>(options_.model_bytes - *weight_bytes_, 0);
-  if (std::cmp_greater(size, room)) {
-    Fail(StatusCode::kResourceExhausted, "the file has ", size, " bytes, and ", room,
-         " are left for models; unload one, or raise --memory-limit");
-  }
-  std::ifstream file(path, std::ios::binary);
-  Require(file.good(), "cannot open '", shown(path), "'; check its permissions");
   try {
-    ModelPtr model = LoadOnnxModel(file, {entry.name, entry.version, path.parent_path(),
-                                          options_.machine, room, options_.folding_bytes});
+    ModelPtr model = ReadModel(path, shown(path),
+                               {entry.name, entry.version, path.parent_path(), options_.machine,
+                                room, options_.folding_bytes});
     // The allocator would otherwise keep much of the parsed file.
     malloc_trim(0);
     return std::make_shared<CachingModel>(std::move(model), plans_, weight_bytes_);

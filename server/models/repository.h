@@ -1,6 +1,6 @@
-// Everything that the server can run, by name: the built-in operators and the ONNX files of one
-// directory. DIR/brain.onnx is version 1 of the model "brain", and DIR/brain/3/model.onnx its
-// version 3.
+// Everything that the server can run, by name: the built-in operators and the ONNX files and
+// pipelines of one directory. DIR/brain.onnx is version 1 of the model "brain", and
+// DIR/brain/3/model.onnx its version 3.
 #pragma once
 
 #include <atomic>
@@ -42,8 +42,10 @@ struct IndexEntry {
   std::string version;
   // Null unless this version is ready.
   ServedModelPtr model;
-  // Why it is not ready, or why its last reload failed. Empty otherwise.
+  // Why it is not ready, why its last reload failed, or its warning. Empty otherwise.
   std::string reason;
+  // Whether it is not ready because it failed to load.
+  bool is_broken = false;
 };
 
 // Thread-safe. Load and Index read the disk; the other calls never wait for it.
@@ -74,6 +76,9 @@ class Repository {
   // INVALID_ARGUMENT for a built-in operator.
   void Unload(const std::string& name);
 
+  // Whether some version failed to load and has nothing to serve. Unloading it clears that.
+  bool HasBrokenModel() const;
+
   // The weights of every model that is loaded or still held by a request, and the idle plans.
   int64_t resident_bytes() const;
 
@@ -82,7 +87,8 @@ class Repository {
 
   // Returns the error of a version that failed, if any did.
   std::optional<Error> LoadVersions(const std::string& name, const ModelFiles& files);
-  ServedModelPtr LoadFile(const IndexEntry& entry, const std::vector<std::filesystem::path>& paths);
+  ServedModelPtr LoadVersion(const IndexEntry& entry,
+                             const std::vector<std::filesystem::path>& paths);
   VersionMap Snapshot(const std::string& name) const;
   void Publish(const std::string& name, VersionMap versions);
 

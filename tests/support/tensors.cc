@@ -56,8 +56,10 @@ double RelativeError(const Tensor& actual, std::span<const double> expected) {
   double error = 0;
   double largest = 0;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (std::isfinite(values[i]) != std::isfinite(expected[i])) return kMismatch;
-    if (!std::isfinite(expected[i])) continue;
+    if (!std::isfinite(values[i]) || !std::isfinite(expected[i])) {
+      if (values[i] == expected[i] || (std::isnan(values[i]) && std::isnan(expected[i]))) continue;
+      return kMismatch;
+    }
     error = std::max(error, std::abs(values[i] - expected[i]));
     largest = std::max(largest, std::abs(expected[i]));
   }

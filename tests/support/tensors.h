@@ -24,7 +24,7 @@ Tensor FromDoubles(const TensorSpec& spec, std::span<const double> values);
 bool SameBits(const Tensor& a, const Tensor& b);
 
 // The largest error as a share of the largest finite expected magnitude. Infinite if the sizes
-// differ, or if the same elements are not finite in both.
+// differ, or unless each NaN and each Inf, with its sign, is in both.
 double RelativeError(const Tensor& actual, std::span<const double> expected);
 
 }  // namespace cuboid::testing

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstring>
 #include <memory>
+#include <queue>
 #include <set>
 #include <utility>
 
@@ -24,6 +25,7 @@ using onnx::AttributeProto;
 using onnx::TensorProto;
 
 constexpr int64_t kOldestOpset = 11;
+constexpr int64_t kNewestOpset = 29;
 
 const std::string& Text(const std::string& text) {
   Require(IsUtf8(text), "the file holds a name that is not UTF-8");
@@ -95,6 +97,37 @@ ConstantPtr Widened(const ConstantPtr& tensor) {
   return graph.constant(graph.Add(PlanCast(tensor->spec(), DataType::kFp32), {narrow}));
 }
 
+// The nodes' places in the file, each after the nodes whose outputs it reads. Converters often
+// append nodes out of order; a file that is in order keeps it.
+std::vector<int> RunningOrder(const onnx::GraphProto& graph) {
+  std::map<std::string_view, int> makers;
+  for (int i = 0; i < graph.node_size(); ++i) {
+    for (const std::string& output : graph.node(i).output()) makers.emplace(output, i);
+  }
+  std::vector<std::vector<int>> readers(graph.node_size());
+  std::vector<int> awaited(graph.node_size());
+  std::priority_queue<int, std::vector<int>, std::greater<>> ready;
+  for (int i = 0; i < graph.node_size(); ++i) {
+    for (const std::string& input : graph.node(i).input()) {
+      const auto maker = makers.find(input);
+      if (input.empty() || maker == makers.end()) continue;
+      readers[maker->second].push_back(i);
+      ++awaited[i];
+    }
+    if (awaited[i] == 0) ready.push(i);
+  }
+  std::vector<int> order;
+  while (!ready.empty()) {
+    order.push_back(ready.top());
+    ready.pop();
+    for (const int reader : readers[order.back()]) {
+      if (--awaited[reader] == 0) ready.push(reader);
+    }
+  }
+  Require(std::ssize(order) == graph.node_size(), "the nodes form a cycle");
+  return order;
+}
+
 class Reader {
  public:
   Reader(std::filesystem::path folder, int64_t max_bytes)
@@ -106,6 +139,11 @@ class Reader {
     }
     Require(network_.opset >= kOldestOpset, "the model's opset is ", network_.opset,
             "; export it with opset ", kOldestOpset, " or later");
+    if (network_.opset > kNewestOpset) {
+      network_.warning =
+          StrCat("the model's opset ", network_.opset, " is newer than ", kNewestOpset,
+                 ", the last that this server knows; its operators run as that one defines them");
+    }
     onnx::GraphProto& graph = *model.mutable_graph();
     Require(graph.sparse_initializer_size() == 0, "sparse initializers are not supported");
     Require(graph.output_size() > 0, "the model has no outputs");
@@ -116,7 +154,8 @@ class Reader {
       read_as_stored_.insert(output.name());
     }
     // Backwards, so that whatever no output depends on is left out.
-    for (int i = graph.node_size(); i-- > 0;) ReadNode(*graph.mutable_node(i));
+    const std::vector<int> order = RunningOrder(graph);
+    for (auto i = order.rbegin(); i != order.rend(); ++i) ReadNode(*graph.mutable_node(*i));
     std::reverse(network_.nodes.begin(), network_.nodes.end());
     for (const auto& input : graph.input()) network_.inputs.push_back(ReadPort(input, "input"));
     for (TensorProto& tensor : *graph.mutable_initializer()) {
@@ -152,7 +191,8 @@ class Reader {
         if (!input.empty()) needed_.insert(input);
       }
       for (const AttributeProto& attribute : proto.attribute()) {
-        node.attributes[Text(attribute.name())] = ReadAttribute(attribute);
+        Require(node.attributes.emplace(Text(attribute.name()), ReadAttribute(attribute)).second,
+                "the attribute '", attribute.name(), "' is given twice");
       }
       CheckNode(node);
       if (IsFilter(node, 1)) filters_.insert(node.inputs[1]);
@@ -255,7 +295,7 @@ class Reader {
     for (const NetworkNode& node : network_.nodes) {
       for (const std::string& input : node.inputs) {
         Require(input.empty() || defined.contains(input), node.Label(), " reads '", input,
-                "', which no input, initializer or earlier node gives");
+                "', which no input, initializer or node gives");
       }
       std::for_each(node.outputs.begin(), node.outputs.end(), define);
     }

@@ -61,6 +61,8 @@ struct Network {
   // Those that the outputs depend on, each after the nodes whose outputs it reads.
   std::vector<NetworkNode> nodes;
   int64_t bytes = 0;
+  // What the user should know although the network loads. Usually empty.
+  std::string warning;
 };
 
 // Parses a model whose side files, if any, lie in `folder`. Throws INVALID_ARGUMENT for a damaged

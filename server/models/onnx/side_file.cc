@@ -1,5 +1,7 @@
 #include "server/models/onnx/side_file.h"
 
+#include <strings.h>
+
 #include <algorithm>
 #include <charconv>
 #include <fstream>
@@ -28,6 +30,20 @@ bool IsWithin(const fs::path& path, const fs::path& folder) {
          folder.end();
 }
 
+// KServe and model caches fill a folder with one link for each file. A side file may then lie where
+// the link to the ONNX file leads.
+bool IsBesideLinkedModel(const fs::path& path, const fs::path& folder) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    if (strcasecmp(entry->path().extension().c_str(), ".onnx") != 0) continue;
+    std::error_code dangling;
+    const fs::path model = fs::canonical(entry->path(), dangling);
+    if (!dangling && model != path && IsWithin(path, model.parent_path())) return true;
+  }
+  return false;
+}
+
 fs::path Resolve(const fs::path& folder, const std::string& location) {
   std::error_code error;
   const fs::path root = fs::canonical(folder, error);
@@ -36,8 +52,8 @@ fs::path Resolve(const fs::path& folder, const std::string& location) {
                               location.find('\0') == std::string::npos &&
                               IsWithin((root / location).lexically_normal(), root);
   fs::path path = spelled_within ? fs::weakly_canonical(root / location, error) : fs::path();
-  Require(spelled_within && !error && IsWithin(path, root), "the side file '", location,
-          "' lies outside the model's folder");
+  Require(spelled_within && !error && (IsWithin(path, root) || IsBesideLinkedModel(path, root)),
+          "the side file '", location, "' lies outside the model's folder");
   Require(fs::is_regular_file(path, error), "the side file '", location,
           "' is missing; copy it next to the model");
   return path;

@@ -1,0 +1,59 @@
+"""A pipeline while it is being put together: the content of pipeline.json, and its networks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+# The name by which steps read the scan.
+SCAN = "input"
+
+
+class Refused(ValueError):
+    """The model cannot be imported. The message names the cause."""
+
+
+@dataclass
+class Network:
+    """A torch.nn.Module, and the shape [1, C, window...] of its input."""
+
+    module: Any
+    shape: tuple[int, ...]
+
+
+@dataclass
+class Pipeline:
+    channels: list[str]
+    about: Json
+    labels: dict[int, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    # By the name of the ONNX file that each will become.
+    networks: dict[str, Network] = field(default_factory=dict)
+    # Where the pipeline differs from what a user of the original tool might expect.
+    notes: list[str] = field(default_factory=list)
+    _steps: dict[str, Json] = field(default_factory=dict)
+
+    def add(self, step: str, source: str | list[str], **keys: Any) -> str:
+        """Adds a step that reads `source`, and returns the name of its result.
+
+        A step that is there already is not added again, so models on one scan share what they can.
+        Keys whose value is None are left out.
+        """
+        entry = {"step": step, "input" if isinstance(source, str) else "inputs": source}
+        entry |= {key: value for key, value in keys.items() if value is not None}
+        for name, other in self._steps.items():
+            if other == entry:
+                return name
+        name = f"{step}_{len(self._steps) + 1}"
+        self._steps[name] = entry
+        return name
+
+    def to_json(self) -> Json:
+        return {
+            "version": 1,
+            "about": self.about | {"notes": self.notes},
+            "channels": self.channels,
+            "labels": {str(label): name for label, name in sorted(self.labels.items())},
+            "steps": [{"name": name, **entry} for name, entry in self._steps.items()],
+            "outputs": self.outputs,
+        }

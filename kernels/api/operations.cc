@@ -21,16 +21,16 @@ namespace {
 
 constexpr int kMaxThreads = 4096;
 
-// plan(machine, options) gives the PlanPtr.
-template <typename Planner>
-Operation MakeOperation(const Runtime& runtime, const Planner& plan) {
+// describe(machine) gives the Graph.
+template <typename Describe>
+Operation MakeOperation(const Runtime& runtime, const Describe& describe) {
   Require(runtime.threads >= 0 && runtime.threads <= kMaxThreads, "threads is ", runtime.threads,
           ", but must be from 0 to ", kMaxThreads);
   const Machine machine =
       runtime.isa ? Machine::Host(ParseIsa(Name(*runtime.isa))) : Machine::Host();
   auto state = std::make_shared<Operation::State>();
   state->team.threads = runtime.threads > 0 ? runtime.threads : omp_get_max_threads();
-  state->plan = plan(machine, PlanOptions{.threads = state->team.threads});
+  state->plan = Compile(describe(machine), {.threads = state->team.threads});
   return Operation(std::move(state));
 }
 
@@ -65,8 +65,8 @@ Operation Conv(const TensorSpec& input, const ConstTensorView& filter,
                            .data_format = options.data_format,
                            .filter_format = options.filter_format,
                            .relu = options.relu};
-  return MakeOperation(runtime, [&](const Machine& machine, const PlanOptions& plan) {
-    return Compile(ConvGraph(machine, input, filter, bias, layer), plan);
+  return MakeOperation(runtime, [&](const Machine& machine) {
+    return ConvGraph(machine, input, filter, bias, layer);
   });
 }
 
@@ -78,15 +78,14 @@ Operation Pool(const TensorSpec& input, const Pool3dOptions& options, const Runt
                                         .padding = options.padding,
                                         .ceil_mode = options.ceil_mode},
                             .count_include_pad = options.count_include_pad};
-  return MakeOperation(runtime, [&](const Machine& machine, const PlanOptions& plan) {
-    return Compile(PoolGraph(machine, input, pool, options.data_format), plan);
+  return MakeOperation(runtime, [&](const Machine& machine) {
+    return PoolGraph(machine, input, pool, options.data_format);
   });
 }
 
-Operation Move(const Rearrangement& rearrangement, const Runtime& runtime) {
-  return MakeOperation(runtime, [&](const Machine& machine, const PlanOptions& plan) {
-    return PlanRearrangement(machine, rearrangement, plan);
-  });
+Operation Rearrange(const Rearrangement& rearrangement, const Runtime& runtime) {
+  return MakeOperation(
+      runtime, [&](const Machine& machine) { return RearrangementGraph(machine, rearrangement); });
 }
 
 }  // namespace
@@ -140,22 +139,23 @@ Operation PlanAvgPool3d(const TensorSpec& input, const Pool3dOptions& options,
 }
 
 Operation PlanTranspose(const TensorSpec& input, const Shape& perm, const Runtime& runtime) {
-  return Move(Transposition(input, perm.empty() ? std::nullopt : std::optional(perm)), runtime);
+  return Rearrange(Transposition(input, perm.empty() ? std::nullopt : std::optional(perm)),
+                   runtime);
 }
 
 Operation PlanSpaceToBatch(const TensorSpec& input, const Shape& block_shape, const Shape& paddings,
                            PadValue pad_value, const Runtime& runtime) {
-  return Move(SpaceToBatch(input, block_shape, paddings, pad_value), runtime);
+  return Rearrange(SpaceToBatch(input, block_shape, paddings, pad_value), runtime);
 }
 
 Operation PlanBatchToSpace(const TensorSpec& input, const Shape& block_shape, const Shape& crops,
                            const Runtime& runtime) {
-  return Move(BatchToSpace(input, block_shape, crops), runtime);
+  return Rearrange(BatchToSpace(input, block_shape, crops), runtime);
 }
 
 Operation PlanConvertLayout(const TensorSpec& input, Format from, Format to, int64_t vector_width,
                             const Runtime& runtime) {
-  return Move(LayoutConversion(input, from, to, vector_width), runtime);
+  return Rearrange(LayoutConversion(input, from, to, vector_width), runtime);
 }
 
 }  // namespace cuboid

@@ -100,6 +100,13 @@ void BufferPool::SetCapacity(int64_t capacity) {
   dropped = TrimLocked();
 }
 
+void BufferPool::DropIdle() {
+  std::list<Buffer> dropped;
+  const std::scoped_lock lock(mutex_);
+  dropped.swap(idle_);
+  idle_bytes_ = 0;
+}
+
 int64_t BufferPool::idle_bytes() const {
   const std::scoped_lock lock(mutex_);
   return idle_bytes_;

@@ -44,6 +44,8 @@ class BufferPool {
 
   // Drops idle buffers if the new capacity calls for it.
   void SetCapacity(int64_t capacity);
+  // For a caller who will not ask for the same sizes again.
+  void DropIdle();
   int64_t idle_bytes() const;
   int64_t lent_bytes() const;
 

@@ -1,4 +1,4 @@
-// Turns a graph into a plan: fuses it, orders its work in slabs of planes, and lays out its memory.
+// Turns a graph, which says what to compute, into a plan that can run.
 #pragma once
 
 #include "kernels/graph/graph.h"
@@ -7,7 +7,7 @@
 namespace cuboid {
 
 // The plan's ports are the graph's, in the same order. In the chunked transfers the largest input
-// is the one that streams.
+// is the one that streams. Throws INVALID_ARGUMENT, naming the node, if no kernel can compute one.
 PlanPtr Compile(const Graph& graph, const PlanOptions& options);
 
 }  // namespace cuboid

@@ -5,22 +5,28 @@
 #include "kernels/base/status.h"
 #include "kernels/graph/program.h"
 #include "kernels/graph/step_order.h"
+#include "kernels/graph/timed_step.h"
 
 namespace cuboid {
 namespace {
 
+const NodeLabel kPackingLabel = {"weights", "Pack"};
+
 class ProgramExecution : public Execution {
  public:
-  ProgramExecution(const Program& program, Bindings bindings)
+  ProgramExecution(const Program& program, Bindings bindings, PackedWeights* kept)
       : program_(program),
         bindings_(std::move(bindings)),
         memory_(bindings_.buffers->Borrow(program.arena_bytes + program.scratch_bytes)),
-        packed_(program.tasks.size()),
-        order_(program) {
-    if (program.transfer == Transfer::kWhole) return;
-    for (const Task& task : program.tasks) {
-      if (task.kind != Task::Kind::kReceive) continue;
-      receivers_.emplace_back(program.inputs[task.port], PlanesOf(task.output));
+        packed_(kept ? *kept : own_packed_),
+        runners_(program.actions.size()),
+        order_(program),
+        progress_{0, program.passes()} {
+    packed_.resize(program.actions.size());
+    if (program.transfers.inputs == Transfer::kWhole) return;
+    for (const Action& action : program.actions) {
+      if (action.kind != Action::Kind::kReceive) continue;
+      receivers_.emplace_back(program.inputs[action.port], PlanesOf(action.output));
     }
   }
 
@@ -28,13 +34,15 @@ class ProgramExecution : public Execution {
     team.CheckCancelled();
     if (order_.done()) return State::kDone;
     const auto [index, planes] = order_.current();
-    const Task& task = program_.tasks[index];
-    if (task.kind == Task::Kind::kReceive) {
-      if (!Receive(team, task, planes)) return State::kNeedsInput;
-    } else if (task.kind == Task::Kind::kSend) {
-      if (!Send(team, task, planes)) return State::kRunning;
+    const Action& action = program_.actions[index];
+    if (action.kind == Action::Kind::kReceive) {
+      if (!Receive(team, action, planes)) return State::kNeedsInput;
+    } else if (action.kind == Action::Kind::kSend) {
+      if (!Send(team, action, planes)) return State::kRunning;
+    } else if (action.subgraph) {
+      if (!RunSubgraph(team, action, planes, runners_[index])) return State::kRunning;
     } else {
-      Compute(team, task, planes, packed_[index]);
+      Compute(team, action, planes, packed_[index]);
     }
     order_.Advance();
     return order_.done() ? State::kDone : State::kRunning;
@@ -42,8 +50,12 @@ class ProgramExecution : public Execution {
 
   void Feed(const Team& team, int input, const Box& box, const std::byte* data) override {
     Require(input >= 0 && input < std::ssize(receivers_), "there is no input ", input);
+    // The receiving actions come first, in the order of the ports.
+    const TimedStep timed(bindings_.profile, program_.actions[input].label);
     receivers_[input].Feed(team, box, data);
   }
+
+  Progress progress() const override { return progress_; }
 
  private:
   // Only stores in the arena and the caller's outputs are ever written.
@@ -68,68 +80,91 @@ class ProgramExecution : public Execution {
             store.spec.bytes() / planes, operand.voxel_stride};
   }
 
-  // These two return whether the step is finished.
-  bool Receive(const Team& team, const Task& task, Range planes) {
-    if (program_.transfer != Transfer::kWhole) return receivers_[task.port].Await(planes.end);
-    program_.inputs[task.port].Import(team, bindings_.inputs[task.port], planes,
-                                      PlanesOf(task.output));
+  // These three return whether the step is finished.
+  bool Receive(const Team& team, const Action& action, Range planes) {
+    if (program_.transfers.inputs != Transfer::kWhole) {
+      return receivers_[action.port].Await(planes.end);
+    }
+    const TimedStep timed(bindings_.profile, action.label);
+    program_.inputs[action.port].Import(team, bindings_.inputs[action.port], planes,
+                                        PlanesOf(action.output));
     return true;
   }
 
-  bool Send(const Team& team, const Task& task, Range planes) {
-    const PortLayout& layout = program_.outputs[task.port];
-    const Planes ring = PlanesOf(task.inputs[0]);
-    if (program_.transfer == Transfer::kWhole) {
-      std::byte* output = bindings_.outputs[task.port];
-      if (ring.data != output) layout.Export(team, ring, planes, output);
+  bool Send(const Team& team, const Action& action, Range planes) {
+    const PortLayout& layout = program_.outputs[action.port];
+    const Planes ring = PlanesOf(action.inputs[0]);
+    const bool is_whole = !program_.transfers.sends_chunks;
+    if (is_whole && ring.data == bindings_.outputs[action.port]) return true;
+    const TimedStep timed(bindings_.profile, action.label);
+    if (is_whole) {
+      layout.Export(team, ring, planes, bindings_.outputs[action.port]);
       return true;
     }
     if (unsent_.empty()) unsent_ = layout.Positions(planes);
-    unsent_.begin = layout.SendChunk(team, ring, unsent_, *bindings_.sink, task.port);
+    unsent_.begin = layout.SendChunk(team, ring, unsent_, *bindings_.sink, action.port);
     return unsent_.empty();
   }
 
-  WeightCache::Packed PackedWeights(const Team& team, const Task& task) const {
-    const std::optional<Packing> packing = task.op->packing();
+  bool RunSubgraph(const Team& team, const Action& action, Range planes,
+                   std::unique_ptr<SubgraphRunner>& runner) {
+    if (!runner) runner = action.subgraph->Start(bindings_, action.label, progress_);
+    if (!runner->Step(team, PlanesOf(action.inputs[0]), PlanesOf(action.output), planes)) {
+      return false;
+    }
+    if (planes.end == action.planes) runner.reset();
+    return true;
+  }
+
+  WeightCache::Packed Pack(const Team& team, const Action& action) const {
+    const std::optional<Packing> packing = action.op->packing();
     if (!packing) return nullptr;
-    const Store& store = program_.stores[task.inputs[packing->input].store];
-    if (store.constant) return bindings_.weights->Get(team, *task.op, store.constant);
-    return bindings_.weights->Get(team, *task.op,
+    const TimedStep timed(bindings_.profile, kPackingLabel);
+    const Store& store = program_.stores[action.inputs[packing->input].store];
+    if (store.constant) return bindings_.weights->Get(team, *action.op, store.constant);
+    return bindings_.weights->Get(team, *action.op,
                                   {DataOf(store), static_cast<size_t>(store.spec.bytes())});
   }
 
-  void Compute(const Team& team, const Task& task, Range planes, WeightCache::Packed& packed) {
-    if (task.op->output().elements() == 0) return;
-    if (planes.begin == 0) packed = PackedWeights(team, task);
+  void Compute(const Team& team, const Action& action, Range planes, WeightCache::Packed& packed) {
+    if (action.op->output().elements() == 0) return;
+    if (planes.begin == 0 && !packed) packed = Pack(team, action);
+    const double share = static_cast<double>(planes.size()) / static_cast<double>(action.planes);
+    const TimedStep timed(bindings_.profile, action.label, action.flops * share);
     inputs_.clear();
-    for (const Operand& input : task.inputs) inputs_.push_back(PlanesOf(input));
-    task.op->Run({
+    for (const Operand& input : action.inputs) inputs_.push_back(PlanesOf(input));
+    action.op->Run({
         .team = team,
         .inputs = inputs_,
-        .output = PlanesOf(task.output),
+        .output = PlanesOf(action.output),
         .planes = planes,
         .scratch = memory_->data() + program_.arena_bytes,
         .packed_weights = packed ? packed->data() : nullptr,
-        .epilogue = task.epilogue.Map([&](const Operand& value, bool) { return PlanesOf(value); }),
-        .output_is_cold = program_.stores[task.output.store].is_cold,
+        .epilogue =
+            action.epilogue.Map([&](const Operand& value, bool) { return PlanesOf(value); }),
+        .output_is_cold = program_.stores[action.output.store].is_cold,
     });
-    if (planes.end == task.planes) packed = nullptr;
+    if (planes.end == action.planes && &packed_ == &own_packed_) packed = nullptr;
   }
 
   const Program& program_;
   Bindings bindings_;
   std::shared_ptr<Buffer> memory_;
-  std::vector<WeightCache::Packed> packed_;  // For each task.
-  std::vector<InputReceiver> receivers_;     // For each input port.
+  PackedWeights own_packed_;
+  PackedWeights& packed_;
+  std::vector<std::unique_ptr<SubgraphRunner>> runners_;  // For each action.
+  std::vector<InputReceiver> receivers_;                  // For each input port.
   std::vector<Planes> inputs_;
   StepOrder order_;
   Range unsent_;
+  Progress progress_;
 };
 
 }  // namespace
 
-std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings) {
-  return std::make_unique<ProgramExecution>(program, std::move(bindings));
+std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings,
+                                        PackedWeights* kept) {
+  return std::make_unique<ProgramExecution>(program, std::move(bindings), kept);
 }
 
 }  // namespace cuboid

@@ -3,6 +3,10 @@
 #include <optional>
 #include <utility>
 
+#include "kernels/ops/conv/conv.h"
+#include "kernels/ops/elementwise/pointwise.h"
+#include "kernels/ops/pool/pool.h"
+
 namespace cuboid {
 namespace {
 
@@ -20,7 +24,11 @@ bool CanFollow(const Epilogue& first, const Epilogue& second) {
   return !first.residual || (!second.scale && !second.residual);
 }
 
-}  // namespace
+// The kinds whose kernels all apply an epilogue.
+bool TakesEpilogue(const Node& node) {
+  return node.spec.type == DataType::kFp32 &&
+         (node.Is<op::Conv>() || node.Is<op::Pool>() || node.Is<op::Pointwise>());
+}
 
 class PointwiseFusion {
  public:
@@ -29,19 +37,19 @@ class PointwiseFusion {
     std::vector<ValueId> renamed(uses.size());
     for (size_t id = 0; id < uses.size(); ++id) {
       Node node = graph.nodes()[id];
-      if (uses[id] == 0 && node.kind != Node::Kind::kInput) continue;
+      if (uses[id] == 0 && !node.Is<op::Input>()) continue;
       for (ValueId& input : node.inputs) input = renamed[input];
       node.epilogue = node.epilogue.Map([&](ValueId value, bool) { return renamed[value]; });
-      if (node.kind == Node::Kind::kPointwise) node = Absorbed(std::move(node));
-      if (node.kind == Node::Kind::kConcat) RepeatNormalisations(node.inputs);
+      if (node.Is<op::Pointwise>()) node = Absorbed(std::move(node));
+      if (node.Is<op::Concat>()) RepeatNormalisations(node.inputs);
       renamed[id] = result_.Append(std::move(node));
-      used_once_.resize(result_.nodes_.size());
+      used_once_.resize(result_.nodes().size());
       used_once_[renamed[id]] = uses[id] == 1;
     }
-    result_.inputs_ = graph.inputs();
-    result_.outputs_ = graph.outputs();
-    for (GraphPort& port : result_.inputs_) port.value = renamed[port.value];
-    for (GraphPort& port : result_.outputs_) port.value = renamed[port.value];
+    result_.mutable_inputs() = graph.inputs();
+    result_.mutable_outputs() = graph.outputs();
+    for (GraphPort& port : result_.mutable_inputs()) port.value = renamed[port.value];
+    for (GraphPort& port : result_.mutable_outputs()) port.value = renamed[port.value];
   }
 
   Graph TakeResult() { return std::move(result_); }
@@ -53,8 +61,8 @@ class PointwiseFusion {
   }
 
   bool CanAbsorb(ValueId value, const Epilogue& next) const {
-    const Node& node = result_.nodes_[value];
-    if (!used_once_[value] || !node.op || !node.op->TakesEpilogue()) return false;
+    const Node& node = result_.nodes()[value];
+    if (!used_once_[value] || !TakesEpilogue(node)) return false;
     // Two affine steps are composed by pointwise nodes, which take only one row of factors.
     const auto is_one_row = [&](std::optional<ValueId> operand) {
       return !operand || result_.spec(*operand).shape[0] == 1;
@@ -63,7 +71,7 @@ class PointwiseFusion {
     const bool composes = first.scale || first.shift;
     // (x - m) * s is exactly zero where x is m, and x * s - m * s is not. After a convolution or a
     // normalisation, x is rounded as much as that already.
-    const bool is_rounded = node.op->packing() || Normalises(first);
+    const bool is_rounded = node.Is<op::Conv>() || Normalises(first);
     if (first.shift && (next.scale || next.shift) && !is_rounded) return false;
     return CanFollow(first, next) &&
            (!composes || (is_one_row(next.scale) && is_one_row(next.shift)));
@@ -73,9 +81,9 @@ class PointwiseFusion {
   // itself, the concatenation need not be whole as well.
   void RepeatNormalisations(std::vector<ValueId>& parts) {
     for (ValueId& part : parts) {
-      const Node node = result_.nodes_[part];
+      const Node node = result_.nodes()[part];
       const Epilogue& epilogue = node.epilogue;
-      if (node.kind == Node::Kind::kPointwise && !used_once_[part] && Normalises(epilogue) &&
+      if (node.Is<op::Pointwise>() && !used_once_[part] && Normalises(epilogue) &&
           !epilogue.residual && !epilogue.late_residual) {
         part = result_.Append(node);
       }
@@ -93,7 +101,8 @@ class PointwiseFusion {
     }
     if (!CanAbsorb(input, next)) return node;
 
-    Node producer = result_.nodes_[input];
+    Node producer = result_.nodes()[input];
+    result_.NameNextNodes(node.name);
     Epilogue& merged = producer.epilogue;
     if (next.scale) {
       merged.scale =
@@ -118,16 +127,8 @@ class PointwiseFusion {
   std::vector<bool> used_once_;
 };
 
-Graph FusePointwise(const Graph& graph) { return PointwiseFusion(graph).TakeResult(); }
+}  // namespace
 
-std::vector<int> CountUses(const Graph& graph) {
-  std::vector<int> uses(graph.nodes().size());
-  for (const GraphPort& port : graph.outputs()) ++uses[port.value];
-  for (size_t id = uses.size(); id-- > 0;) {
-    if (uses[id] == 0) continue;
-    for (const ValueId operand : graph.nodes()[id].Operands()) ++uses[operand];
-  }
-  return uses;
-}
+Graph FusePointwise(const Graph& graph) { return PointwiseFusion(graph).TakeResult(); }
 
 }  // namespace cuboid

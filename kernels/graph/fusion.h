@@ -1,7 +1,6 @@
-// Merges pointwise nodes into the nodes before them, so that they cost no pass over memory.
+// A rewrite of a graph: merges scales, shifts, activations and residual sums into the node before
+// them, as its epilogue, so that they cost no pass over memory.
 #pragma once
-
-#include <vector>
 
 #include "kernels/graph/graph.h"
 
@@ -9,8 +8,5 @@ namespace cuboid {
 
 // The result has the same ports. Nodes that no output needs may remain in it.
 Graph FusePointwise(const Graph& graph);
-
-// How often each value is read, by output ports and by the nodes that those depend on.
-std::vector<int> CountUses(const Graph& graph);
 
 }  // namespace cuboid

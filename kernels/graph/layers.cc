@@ -1,17 +1,14 @@
 #include "kernels/graph/layers.h"
 
 #include "kernels/base/status.h"
-#include "kernels/ops/conv/conv_fp64.h"
 #include "kernels/ops/elementwise/cast.h"
 #include "kernels/ops/normalize/group_norm.h"
-#include "kernels/ops/reduce/channel_argmax.h"
 
 namespace cuboid {
 namespace {
 
 ValueId CastTo(Graph& graph, ValueId value, DataType type) {
-  const TensorSpec spec = graph.spec(value);
-  return spec.type == type ? value : graph.Add(PlanCast(spec, type), {value});
+  return graph.spec(value).type == type ? value : graph.Add(op::Cast{type}, {value});
 }
 
 DataType WorkingType(DataType type) {
@@ -29,11 +26,8 @@ ValueId AddConv(Graph& graph, ValueId input, ValueId filter, std::optional<Value
           ", but the input is ", type);
   input = CastTo(graph, input, working);
   filter = CastTo(graph, filter, working);
-  const OperatorPtr conv =
-      working == DataType::kFp64
-          ? PlanConvFp64(graph.machine(), graph.spec(input), graph.spec(filter), options, relu)
-          : PlanConv(graph.machine(), graph.spec(input), graph.spec(filter), options);
-  const int64_t channels = ChannelCount(conv->output().shape);
+  const op::Conv conv = {options, relu && working == DataType::kFp64};
+  const int64_t channels = ChannelCount(conv.Output(graph.specs({input, filter})).shape);
   if (bias) {
     const TensorSpec spec = graph.spec(*bias);
     Require(spec == TensorSpec{type, {channels}}, "the bias is ", spec.type, spec.shape,
@@ -53,21 +47,16 @@ ValueId AddConv(Graph& graph, ValueId input, ValueId filter, std::optional<Value
 ValueId AddPool(Graph& graph, ValueId input, const PoolOptions& options) {
   const DataType type = graph.spec(input).type;
   input = CastTo(graph, input, WorkingType(type));
-  return CastTo(graph, graph.Add(PlanPool(graph.machine(), graph.spec(input), options), {input}),
-                type);
+  return CastTo(graph, graph.Add(op::Pool{options}, {input}), type);
 }
 
 ValueId AddGroupNorm(Graph& graph, ValueId input, int64_t groups, float epsilon) {
-  const TensorSpec spec = graph.spec(input);
-  const ValueId moments = graph.Add(PlanPlaneMoments(graph.machine(), spec), {input});
-  const auto factor = [&](NormFactor which) {
-    return graph.Add(PlanNormFactor(spec, groups, epsilon, which), {moments});
+  using Which = op::NormFactor::Which;
+  const ValueId moments = graph.Add(op::PlaneMoments{}, {input});
+  const auto factor = [&](Which which) {
+    return graph.Add(op::NormFactor{graph.spec(input).shape, groups, epsilon, which}, {moments});
   };
-  return graph.AddPointwise(input, {factor(NormFactor::kScale), factor(NormFactor::kShift)});
-}
-
-ValueId AddChannelArgMax(Graph& graph, ValueId input) {
-  return graph.Add(PlanChannelArgMax(graph.machine(), graph.spec(input)), {input});
+  return graph.AddPointwise(input, {factor(Which::kScale), factor(Which::kShift)});
 }
 
 }  // namespace cuboid

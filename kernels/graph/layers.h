@@ -1,5 +1,5 @@
-// Adds the window operators to a graph in any floating-point type. FP16 and BF16 are computed in
-// FP32 and rounded once.
+// Layers that take several nodes of a graph. Convolution and pooling come in any floating-point
+// type: FP16 and BF16 are computed in FP32 and rounded once.
 #pragma once
 
 #include <optional>
@@ -19,9 +19,5 @@ ValueId AddPool(Graph& graph, ValueId input, const PoolOptions& options);
 // Normalises an FP32 volume to mean 0 and variance 1 over its voxels, for each batch entry and each
 // of `groups` groups of channels. With one group for each channel it is instance normalisation.
 ValueId AddGroupNorm(Graph& graph, ValueId input, int64_t groups, float epsilon);
-
-// The index of the first largest of an FP32 tensor's channels (the first NaN, if there is one), as
-// a single channel of UINT8, or of UINT16 above 256 channels.
-ValueId AddChannelArgMax(Graph& graph, ValueId input);
 
 }  // namespace cuboid

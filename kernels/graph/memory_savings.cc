@@ -33,65 +33,66 @@ int64_t PackedBytes(const Operator& op) { return op.packing().value_or(Packing{}
 }  // namespace
 
 void UseShallowerSlabs(Program& program) {
-  for (Task& task : program.tasks) {
-    if (!task.op || program.stores[task.output.store].kind != Store::Kind::kArena) continue;
-    while (LeastSlabPlanes(*task.op) > kDeepSlabPlanes &&
-           LeastSlabBytes(*task.op) > kDeepSlabBytes) {
-      OperatorPtr leaner = task.op->Leaner(Saving::kPlanes);
+  for (Action& action : program.actions) {
+    if (!action.op || program.stores[action.output.store].kind != Store::Kind::kArena) continue;
+    while (LeastSlabPlanes(*action.op) > kDeepSlabPlanes &&
+           LeastSlabBytes(*action.op) > kDeepSlabBytes) {
+      OperatorPtr leaner = action.op->Leaner(Saving::kPlanes);
       if (!leaner) break;
-      task.op = std::move(leaner);
+      action.op = std::move(leaner);
     }
   }
 }
 
 void UseLighterWeights(Program& program) {
   struct Trade {
-    Task* task;
+    Action* action;
     OperatorPtr op;
     double cost;
     int64_t bytes;
   };
   // By the time that each byte saved costs.
   std::multimap<double, Trade> trades;
-  const auto offer = [&](Task& task) {
-    if (PackedBytes(*task.op) < kHeavyWeightBytes) return;
-    OperatorPtr op = task.op->Leaner(Saving::kPackedWeights);
+  const auto offer = [&](Action& action) {
+    if (PackedBytes(*action.op) < kHeavyWeightBytes) return;
+    OperatorPtr op = action.op->Leaner(Saving::kPackedWeights);
     if (!op) return;
-    const Trade trade = {&task, op, op->cost() - task.op->cost(),
-                         PackedBytes(*task.op) - PackedBytes(*op)};
+    const Trade trade = {&action, op, op->cost() - action.op->cost(),
+                         PackedBytes(*action.op) - PackedBytes(*op)};
     trades.emplace(trade.cost / static_cast<double>(std::max<int64_t>(trade.bytes, 1)), trade);
   };
   double allowance = 0;
   int64_t packed = 0;
-  for (Task& task : program.tasks) {
-    if (!task.op) continue;
-    allowance += kShareOfTimeForLighterWeights * task.op->cost();
-    packed = CheckedAdd(packed, PackedBytes(*task.op));
-    offer(task);
+  for (Action& action : program.actions) {
+    if (!action.op) continue;
+    allowance += kShareOfTimeForLighterWeights * action.op->cost();
+    packed = CheckedAdd(packed, PackedBytes(*action.op));
+    offer(action);
   }
   while (!trades.empty() && packed > kHeavyProgramBytes) {
     const Trade trade = std::move(trades.extract(trades.begin()).mapped());
     if (trade.cost > allowance) continue;
     allowance -= trade.cost;
     packed -= trade.bytes;
-    trade.task->op = trade.op;
-    offer(*trade.task);
+    trade.action->op = trade.op;
+    offer(*trade.action);
   }
 }
 
 std::vector<Replacement> ListSavings(const Program& program) {
   // By the bytes that each would replace.
   std::multimap<int64_t, Replacement, std::greater<>> offers;
-  const auto offer = [&](int task, const OperatorPtr& op) {
+  const auto offer = [&](int action, const OperatorPtr& op) {
     if (OperatorPtr leaner = op ? op->Leaner(Saving::kPlanes) : nullptr) {
-      offers.insert({LeastSlabBytes(*op) + PackedBytes(*op), {task, std::move(leaner)}});
+      offers.insert({LeastSlabBytes(*op) + PackedBytes(*op), {action, std::move(leaner)}});
     }
   };
-  for (int task = 0; task < std::ssize(program.tasks); ++task) offer(task, program.tasks[task].op);
+  for (int action = 0; action < std::ssize(program.actions); ++action)
+    offer(action, program.actions[action].op);
   std::vector<Replacement> savings;
   while (!offers.empty()) {
     savings.push_back(std::move(offers.extract(offers.begin()).mapped()));
-    offer(savings.back().task, savings.back().op);
+    offer(savings.back().action, savings.back().op);
   }
   return savings;
 }

@@ -1,4 +1,5 @@
-// Trades speed for memory by changing the algorithms of a program's tasks, before it is scheduled.
+// The part of choosing kernels that looks at a whole program: it replaces some by slower ones that
+// keep fewer planes or smaller weights. It comes before the program is scheduled.
 #pragma once
 
 #include <vector>
@@ -12,7 +13,7 @@ void UseShallowerSlabs(Program& program);
 void UseLighterWeights(Program& program);
 
 struct Replacement {
-  int task;
+  int action;
   OperatorPtr op;
 };
 

@@ -9,7 +9,7 @@ namespace cuboid {
 
 PortLayout::PortLayout(const Machine& machine, const GraphPort& port, int64_t planes)
     : machine_(machine),
-      port_{port.name, port.spec, {}, port.order},
+      port_{port.name, port.spec, {}, port.order, port.grid},
       element_size_(SizeOf(port.spec.type)),
       planes_(planes),
       plane_elements_(planes == 0 ? 0 : port.spec.elements() / planes),

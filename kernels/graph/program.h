@@ -1,5 +1,6 @@
-// A compiled graph: where each value is stored, the tasks that fill the stores, and the depth of
-// their slabs. BuildTasks, ScheduleSteps and PlaceStores each fill in a part, in turn.
+// A compiled graph. Its stores are the memory for the values, each a ring that holds only as many
+// planes as are needed at once. Its actions fill the stores, one slab of planes in each step.
+// BuildActions, ScheduleSteps and PlaceStores each fill in a part, in turn.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include "kernels/graph/graph.h"
 #include "kernels/graph/plan.h"
 #include "kernels/graph/ports.h"
+#include "kernels/graph/subgraph.h"
 
 namespace cuboid {
 
@@ -39,7 +41,7 @@ struct Store {
   int64_t bytes() const { return capacity * plane_bytes(); }
 };
 
-// A value as a task reads or writes it.
+// A value as an action reads or writes it.
 struct Operand {
   int store = -1;
   int64_t byte_offset = 0;
@@ -47,41 +49,66 @@ struct Operand {
   int64_t planes = 0;
   // Whether its planes are other than the store's, so that it exists only once the store is full.
   bool needs_whole_store = false;
-  // The tasks that write it.
+  // The actions that write it.
   std::vector<int> producers;
 };
 
-struct Task {
+// Receives an input, computes a node, or sends an output.
+struct Action {
   enum class Kind { kReceive, kCompute, kSend };
 
   Kind kind = Kind::kCompute;
   int64_t planes = 0;
   int port = -1;
+  // For kCompute, one of these two.
   OperatorPtr op;
+  std::shared_ptr<const SubgraphKernel> subgraph;
   std::vector<Operand> inputs;
   EpilogueOf<Operand> epilogue;
   Operand output;           // Not for kSend.
   int64_t slab_planes = 1;  // From ScheduleSteps. Its operator may round it.
+  NodeLabel label;
+  double flops = 0;
+
+  const SlabProducer* kernel() const {
+    return op ? static_cast<const SlabProducer*>(op.get()) : subgraph.get();
+  }
+};
+
+// How tensors cross a program's ports. The two sides differ where another stage comes before or
+// after, because stages hand each other whole tensors.
+struct PortTransfers {
+  Transfer inputs = Transfer::kWhole;
+  bool sends_chunks = false;
 };
 
 struct Program {
-  Transfer transfer = Transfer::kWhole;
+  PortTransfers transfers;
   std::vector<PortLayout> inputs;
   std::vector<PortLayout> outputs;
   // For Transfer::kInOrder, the input that is not held whole.
   int streamed_input = -1;
   std::vector<Store> stores;
-  std::vector<Task> tasks;
+  std::vector<Action> actions;
   // From ScheduleSteps: whether slabs had to be deeper than wanted, to bound their number.
   bool has_too_many_planes = false;
   int64_t folded_bytes = 0;  // Of constants that were evaluated for this program alone.
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;  // Follows the arena.
+  // As in PlanInfo. `weight_bytes` is the part of `memory_bytes` that is packed weights.
+  int64_t memory_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t resident_bytes = 0;
+
+  // How many times its subgraphs run, for Progress.
+  int64_t passes() const;
 };
 
-Program BuildTasks(const Graph& graph, Transfer transfer);
+// `kernels` has one entry for each node, which is null unless it computes.
+Program BuildActions(const Graph& graph, const std::vector<SlabProducerPtr>& kernels,
+                     PortTransfers transfers);
 
-// Each task runs only when a later one needs its planes, about `slab_bytes` at a time. So a chain
+// Each action runs only when a later one needs its planes, about `slab_bytes` at a time. So a chain
 // of operators that are local along depth keeps a few planes of each value, and one that needs a
 // whole tensor makes that tensor whole.
 void ScheduleSteps(Program& program, const Machine& machine, const Team& team, int64_t slab_bytes);
@@ -89,7 +116,12 @@ void ScheduleSteps(Program& program, const Machine& machine, const Team& team, i
 // Stores share the arena's bytes where they do not need them at the same time.
 void PlaceStores(Program& program);
 
-// Runs a program, which must outlive the execution.
-std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings);
+// Packed weights, one entry for each action.
+using PackedWeights = std::vector<WeightCache::Packed>;
+
+// Runs a program, which must outlive the execution. It lets go of each action's packed weights once
+// that is done, unless it is given `kept` to leave them in for the program's next execution.
+std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings,
+                                        PackedWeights* kept = nullptr);
 
 }  // namespace cuboid

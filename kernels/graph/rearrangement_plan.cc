@@ -7,6 +7,7 @@
 
 #include "kernels/base/coverage.h"
 #include "kernels/base/status.h"
+#include "kernels/graph/timed_step.h"
 #include "kernels/ops/rearrange/pieces.h"
 #include "kernels/ops/strided_copy/strided_copy.h"
 
@@ -20,7 +21,14 @@ constexpr int kMaxPiecesPerStep = 1024;
 // The most that Coverage may hold.
 constexpr int64_t kCoverageBytes = Coverage::kMaxRuns * 64;
 
-struct MovePlan final : Plan {
+struct Rearrange {
+  static constexpr std::string_view kKind = "Rearrange";
+  Rearrangement rearrangement;
+
+  TensorSpec Output(Specs /*inputs*/) const { return rearrangement.output; }
+};
+
+struct RearrangementPlan final : Plan {
   const PlanInfo& info() const override { return description; }
   std::unique_ptr<Execution> Start(Bindings bindings) const override;
 
@@ -32,6 +40,7 @@ struct MovePlan final : Plan {
   bool holds_input = false;
   AxisOrder coverage_order;
   PlanInfo description;
+  NodeLabel label;
 };
 
 // Elements at hand, and how far they have been moved.
@@ -45,9 +54,9 @@ struct Source {
   int64_t next_part = 0;
 };
 
-class MoveExecution final : public Execution {
+class RearrangementExecution final : public Execution {
  public:
-  MoveExecution(const MovePlan& plan, Bindings bindings)
+  RearrangementExecution(const RearrangementPlan& plan, Bindings bindings)
       : plan_(plan),
         bindings_(std::move(bindings)),
         input_(plan.rearrangement.input),
@@ -64,6 +73,7 @@ class MoveExecution final : public Execution {
 
   State Step(const Team& team) override {
     team.CheckCancelled();
+    const TimedStep timed(bindings_.profile, plan_.label);
     int64_t room = step_elements_;
     for (int pieces = 0; pieces < kMaxPiecesPerStep && FindPiece(); ++pieces) {
       room -= ElementCount(piece_->counts);
@@ -142,7 +152,7 @@ class MoveExecution final : public Execution {
          target + piece.to.Offset(box.offset, strides) * element_size_);
   }
 
-  const MovePlan& plan_;
+  const RearrangementPlan& plan_;
   Bindings bindings_;
   const TensorSpec& input_;
   int64_t element_size_;
@@ -154,19 +164,32 @@ class MoveExecution final : public Execution {
   std::optional<Piece> piece_;
 };
 
-std::unique_ptr<Execution> MovePlan::Start(Bindings bindings) const {
-  return std::make_unique<MoveExecution>(*this, std::move(bindings));
+std::unique_ptr<Execution> RearrangementPlan::Start(Bindings bindings) const {
+  return std::make_unique<RearrangementExecution>(*this, std::move(bindings));
 }
 
 }  // namespace
+
+Graph RearrangementGraph(const Machine& machine, Rearrangement rearrangement) {
+  Graph graph(machine);
+  const ValueId input = graph.AddInput("input", rearrangement.input);
+  graph.AddOutput("output", graph.Add(Rearrange{std::move(rearrangement)}, {input}));
+  return graph;
+}
+
+const Rearrangement* LoneRearrangement(const Graph& graph) {
+  const auto* node = graph.nodes().size() == 2 ? graph.nodes()[1].what.As<Rearrange>() : nullptr;
+  return node ? &node->rearrangement : nullptr;
+}
 
 PlanPtr PlanRearrangement(const Machine& machine, Rearrangement rearrangement,
                           const PlanOptions& options) {
   const TensorSpec& input = rearrangement.input;
   Require(input.rank() <= kMaxRank, "the input ", input.shape, " has more than ", kMaxRank,
           " axes");
-  auto plan = std::make_shared<MovePlan>();
+  auto plan = std::make_shared<RearrangementPlan>();
   plan->machine = machine;
+  plan->label = {"output", std::string(Rearrange::kKind), "", rearrangement.output.shape};
   plan->chunked = options.transfer != Transfer::kWhole;
   if (rearrangement.output.bytes() > 0) plan->pads = FindPadRegions(rearrangement);
 
@@ -192,7 +215,8 @@ PlanPtr PlanRearrangement(const Machine& machine, Rearrangement rearrangement,
                   order}};
   info.outputs = {{"output", rearrangement.output}};
   info.upload_order = {0};
-  info.resident_bytes = sizeof(MovePlan) + 2 * sizeof(Dimension) * rearrangement.dimensions.size();
+  info.resident_bytes =
+      sizeof(RearrangementPlan) + 2 * sizeof(Dimension) * rearrangement.dimensions.size();
   plan->rearrangement = std::move(rearrangement);
   return plan;
 }

@@ -1,14 +1,20 @@
-// Runs an operator that only moves data. It needs no graph and keeps no planes: whatever part of
-// the input is at hand goes straight to its places in the output.
+// Runs an operator that only rearranges elements, such as a transpose, where it is the whole graph.
+// It keeps no planes: whatever part of the input is at hand goes straight to its places in the
+// output.
 #pragma once
 
+#include "kernels/graph/graph.h"
 #include "kernels/graph/plan.h"
 #include "kernels/ops/rearrange/rearrangement.h"
-#include "kernels/simd/isa.h"
 
 namespace cuboid {
 
-// The ports are "input" and "output".
+// A graph of that one node, with the ports "input" and "output".
+Graph RearrangementGraph(const Machine& machine, Rearrangement rearrangement);
+
+// What the graph does, or null if it is not such a graph.
+const Rearrangement* LoneRearrangement(const Graph& graph);
+
 PlanPtr PlanRearrangement(const Machine& machine, Rearrangement rearrangement,
                           const PlanOptions& options);
 

@@ -1,4 +1,4 @@
-// Chooses each task's slabs, and plays the execution through to size each ring.
+// Chooses each action's slabs, and plays the execution through to size each ring.
 #include <algorithm>
 
 #include "kernels/base/status.h"
@@ -12,29 +12,29 @@ namespace {
 constexpr int64_t kMaxSteps = int64_t{1} << 20;
 constexpr int64_t kStepsBetweenPolls = 4096;
 
-// A task between tensors that are whole anyway gains nothing from slabs that fit a cache.
+// An action between tensors that are whole anyway gains nothing from slabs that fit a cache.
 constexpr int64_t kWholeTensorSlabFactor = 8;
 
 // A store's progress is noted no more finely than this.
 constexpr int64_t kMarksPerStore = 256;
 
 void ChooseSlabs(Program& program, int64_t slab_bytes) {
-  const int64_t most_slabs = CeilDiv(kMaxSteps, std::max<int64_t>(std::ssize(program.tasks), 1));
-  for (Task& task : program.tasks) {
+  const int64_t most_slabs = CeilDiv(kMaxSteps, std::max<int64_t>(std::ssize(program.actions), 1));
+  for (Action& action : program.actions) {
     int64_t plane_bytes = 1;
     bool touches_arena = false;
     const auto consider = [&](const Operand& operand) {
       const Store& store = program.stores[operand.store];
-      if (store.planes() < task.planes) return;
-      plane_bytes = std::max(plane_bytes, store.spec.bytes() / std::max<int64_t>(task.planes, 1));
+      if (store.planes() < action.planes) return;
+      plane_bytes = std::max(plane_bytes, store.spec.bytes() / std::max<int64_t>(action.planes, 1));
       touches_arena = touches_arena || store.kind == Store::Kind::kArena;
     };
-    if (task.kind != Task::Kind::kSend) consider(task.output);
-    if (!task.inputs.empty()) consider(task.inputs[0]);
+    if (action.kind != Action::Kind::kSend) consider(action.output);
+    if (!action.inputs.empty()) consider(action.inputs[0]);
     const int64_t bytes = touches_arena ? slab_bytes : slab_bytes * kWholeTensorSlabFactor;
     const int64_t wanted = std::max<int64_t>(bytes / plane_bytes, 1);
-    task.slab_planes = std::max(wanted, CeilDiv(task.planes, most_slabs));
-    program.has_too_many_planes = program.has_too_many_planes || task.slab_planes > wanted;
+    action.slab_planes = std::max(wanted, CeilDiv(action.planes, most_slabs));
+    program.has_too_many_planes = program.has_too_many_planes || action.slab_planes > wanted;
   }
 }
 
@@ -45,9 +45,9 @@ class RingSizer {
         order_(program),
         readers_(program.stores.size()),
         unfinished_writers_(program.stores.size()) {
-    for (int index = 0; index < std::ssize(program.tasks); ++index) {
-      const Task& task = program.tasks[index];
-      if (task.kind != Task::Kind::kSend) ++unfinished_writers_[task.output.store];
+    for (int index = 0; index < std::ssize(program.actions); ++index) {
+      const Action& action = program.actions[index];
+      if (action.kind != Action::Kind::kSend) ++unfinished_writers_[action.output.store];
       for (const StepOrder::Read& read : order_.reads(index)) {
         readers_[read.operand->store].push_back(&read);
       }
@@ -60,8 +60,8 @@ class RingSizer {
       // A slab of some operators never spans two batch entries, however large it is asked to be.
       Require(step_ < 2 * kMaxSteps, "the work takes too many steps to plan; send a smaller batch");
       const auto [index, planes] = order_.current();
-      const Task& task = program_.tasks[index];
-      if (task.kind != Task::Kind::kSend) NoteWrite(task, planes);
+      const Action& action = program_.actions[index];
+      if (action.kind != Action::Kind::kSend) NoteWrite(action, planes);
       order_.Advance();
       for (const StepOrder::Read& read : order_.reads(index)) NoteRead(read.operand->store);
     }
@@ -86,19 +86,20 @@ class RingSizer {
     return first;
   }
 
-  void NoteWrite(const Task& task, Range planes) {
-    Store& store = program_.stores[task.output.store];
+  void NoteWrite(const Action& action, Range planes) {
+    Store& store = program_.stores[action.output.store];
     Touch(store);
-    Range held = {std::min(planes.begin, FirstNeededPlane(task.output.store)), planes.end};
-    if (task.kind == Task::Kind::kReceive && program_.transfer != Transfer::kWhole) {
+    const int64_t written_end = action.subgraph ? action.subgraph->WrittenEnd(planes) : planes.end;
+    Range held = {std::min(planes.begin, FirstNeededPlane(action.output.store)), written_end};
+    if (action.kind == Action::Kind::kReceive && program_.transfers.inputs != Transfer::kWhole) {
       store.lifetime.begin = 0;
       store.written = {{0, store.planes()}};
-      held = task.port == program_.streamed_input
-                 ? Range{held.begin, held.end + program_.inputs[task.port].planes_per_box()}
+      held = action.port == program_.streamed_input
+                 ? Range{held.begin, held.end + program_.inputs[action.port].planes_per_box()}
                  : Range{0, store.planes()};
     }
-    Mark(store.written, std::min(RoundUp(planes.end, MarkGranule(store)), store.planes()));
-    if (planes.end == task.planes) --unfinished_writers_[task.output.store];
+    Mark(store.written, std::min(RoundUp(written_end, MarkGranule(store)), store.planes()));
+    if (planes.end == action.planes) --unfinished_writers_[action.output.store];
     store.capacity = std::max(store.capacity, std::min(held.size(), store.planes()));
   }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/base/status.h"
+#include "kernels/graph/grid.h"
 #include "kernels/graph/layers.h"
 #include "kernels/ops/strided_copy/strided_copy.h"
 
@@ -37,6 +38,14 @@ class VolumePorts {
   }
 
   void AddOutput(Graph& graph, ValueId value) const {
+    AddPort(graph, value);
+    if (layout_.format() == Format::kNhwcVectW) return;
+    const int depth = any_batch() ? input_.rank() - 4 : layout_.Axis('D');
+    PlaceOutputs(graph, 0, {depth, depth + 1, depth + 2}, GridRule::kExact);
+  }
+
+ private:
+  void AddPort(Graph& graph, ValueId value) const {
     const Shape volume = graph.spec(value).shape;
     if (!any_batch()) {
       graph.AddOutput("output", value,
@@ -50,7 +59,6 @@ class VolumePorts {
     graph.AddOutput("output", value, shape, IdentityOrder(shape.size()));
   }
 
- private:
   bool any_batch() const { return layout_.format() == Format::kNhwc; }
 
   TensorSpec input_;
@@ -96,6 +104,7 @@ Graph ConvGraph(const Machine& machine, const TensorSpec& input, const ConstTens
   const VolumePorts ports(input, layer.data_format);
   RequireType(filter.spec, "filter", input.type);
   Graph graph(machine);
+  graph.NameNextNodes("convolution");
   const ValueId volume = ports.AddInput(graph);
   ConvOptions options = layer.options;
   const ValueId weights = AddFilter(graph, filter, layer.filter_format, options.filter_axes);
@@ -113,6 +122,7 @@ Graph PoolGraph(const Machine& machine, const TensorSpec& input, const PoolOptio
                 Format data_format) {
   const VolumePorts ports(input, data_format);
   Graph graph(machine);
+  graph.NameNextNodes("pooling");
   ports.AddOutput(graph, AddPool(graph, ports.AddInput(graph), options));
   return graph;
 }

@@ -1,9 +1,9 @@
-// The interface between operators and the graph.
+// An operator is a kernel that has been set up for certain shapes: how one node is computed.
 //
-// An operator has three steps. Planning is its factory function, which needs only shapes and
-// options, throws INVALID_ARGUMENT if they do not fit, and returns an immutable object. Packing
-// turns weights into the form that the kernels read. Running produces a range of output planes,
-// is const, and takes all memory that grows with the problem from its scratch space.
+// A node's description chooses it (description.h), and from then on it is immutable. Packing turns
+// weights into the form that its inner loops read. Running produces a slab, which is a range of
+// output planes (planes.h). That is const, and takes all memory that grows with the problem from
+// its scratch space.
 #pragma once
 
 #include <algorithm>
@@ -81,18 +81,14 @@ struct Packing {
   std::string key;
 };
 
-class Operator {
+// What a schedule must know of whatever computes a tensor: in which slabs it can make its output,
+// and which input planes each needs. The defaults suit one run over whole inputs.
+class SlabProducer {
  public:
-  explicit Operator(TensorSpec output) : output_(std::move(output)) {}
-  virtual ~Operator() = default;
+  explicit SlabProducer(TensorSpec output) : output_(std::move(output)) {}
+  virtual ~SlabProducer() = default;
 
   const TensorSpec& output() const { return output_; }
-
-  virtual void Run(const RunArguments& arguments) const = 0;
-  virtual int64_t ScratchBytes(int /*threads*/) const { return 0; }
-
-  // The defaults from here on suit an operator that reads whole dense inputs and writes its whole
-  // dense output in one run.
 
   // Where the run that starts at output plane `begin` should end, given that about `wanted`
   // planes would suit the caches. Runs follow one another from plane 0.
@@ -105,6 +101,22 @@ class Operator {
   virtual std::optional<Range> InputPlanes(int /*input*/, Range /*planes*/) const {
     return std::nullopt;
   }
+
+ private:
+  TensorSpec output_;
+};
+
+using SlabProducerPtr = std::shared_ptr<const SlabProducer>;
+
+class Operator : public SlabProducer {
+ public:
+  using SlabProducer::SlabProducer;
+
+  virtual void Run(const RunArguments& arguments) const = 0;
+  virtual int64_t ScratchBytes(int /*threads*/) const { return 0; }
+
+  // Its name in a profile, where a kind of node has several.
+  virtual std::string algorithm() const { return ""; }
 
   // Whether Run honours Planes::voxel_stride, in its inputs and its output.
   virtual bool TakesVoxelStrides() const { return false; }
@@ -127,19 +139,16 @@ class Operator {
   int64_t SlabEndWithinStep(int64_t begin, int64_t wanted, double plane_cycles) const {
     constexpr double kStepCycles = 2e8;
     const auto affordable = static_cast<int64_t>(kStepCycles / std::max(plane_cycles, 1.0));
-    return std::min(begin + std::clamp<int64_t>(affordable, 1, wanted), PlaneCount(output_.shape));
+    return std::min(begin + std::clamp<int64_t>(affordable, 1, wanted), PlaneCount(output().shape));
   }
 
   // Moves `end` back to a multiple of `granule` planes into its batch entry, or to the entry's end,
   // but keeps one granule.
   int64_t SlabEndOnGranule(int64_t begin, int64_t end, int64_t granule) const {
-    const int64_t depth = output_.shape[1];
+    const int64_t depth = output().shape[1];
     return std::max(end - end % depth % granule,
                     std::min(begin + granule, RoundUp(begin + 1, depth)));
   }
-
- private:
-  TensorSpec output_;
 };
 
 using OperatorPtr = std::shared_ptr<const Operator>;

@@ -56,17 +56,19 @@ struct ModelDescription {
   std::string warning;
 };
 
-// Thread-safe. Requests hold a model by a counted handle, so a reload disturbs none of them.
+class Graph;
+
+// Thread-safe. It only describes its work: choosing kernels for that is the job of Compile.
 class Model {
  public:
   virtual ~Model() = default;
 
   virtual const ModelDescription& description() const = 0;
 
-  // Validates the request and plans it, or throws an Error that names the cause. The plan has one
-  // input port for each of the request's inputs, matched by name. This can take a while, so it
-  // belongs on a worker.
-  virtual PlanPtr PlanFor(const PlanRequest& request, const Team& team) const = 0;
+  // Validates the request and builds its graph, or throws an Error that names the cause. The graph
+  // has one input port for each of the request's inputs, matched by name. `team` evaluates
+  // constants.
+  virtual Graph GraphFor(const PlanRequest& request, const Team& team) const = 0;
 
   // The inputs whose values, and not only their shapes, decide the plan.
   virtual std::vector<std::string> ShapeDecidingInputs() const { return {}; }

@@ -3,6 +3,7 @@
 #include <iterator>
 #include <utility>
 
+#include "kernels/graph/compile.h"
 #include "server/models/request_key.h"
 
 namespace cuboid {
@@ -35,7 +36,7 @@ PlanPtr PlanCache::Get(const Model& model, const PlanRequest& request, const Tea
   }
 
   // Planning holds no lock, so that a slow plan delays nobody else.
-  const PlanPtr plan = model.PlanFor(request, team);
+  const PlanPtr plan = Compile(model.GraphFor(request, team), request.options);
   const int64_t bytes = plan->info().resident_bytes + std::ssize(key);
 
   const std::lock_guard lock(mutex_);

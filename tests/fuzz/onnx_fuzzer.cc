@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/base/status.h"
+#include "kernels/graph/compile.h"
 #include "server/models/onnx/onnx_model.h"
 
 namespace cuboid {
@@ -54,7 +55,7 @@ void Exercise(const std::string& bytes) {
     request.inputs.push_back({input.name, input.spec, bindings.inputs.back()});
   }
 
-  const PlanPtr plan = model->PlanFor(request, {});
+  const PlanPtr plan = Compile(model->GraphFor(request, {}), request.options);
   if (plan->info().memory_bytes > 16 * kMaxBytes) return;
   for (const Port& output : plan->info().outputs) bindings.outputs.push_back(hold(output.spec));
   const auto execution = plan->Start(bindings);

@@ -2,43 +2,56 @@
 
 #include <algorithm>
 
+#include "kernels/base/tensor.h"
+#include "kernels/graph/windows/rows.h"
+
 namespace cuboid {
 namespace {
 
 constexpr float kMonaiFloor = 1e-3F;
 
-// Calls body(plane, row) in tasks of a worthwhile size.
-template <typename Body>
-void ForEachRow(const Team& team, Range planes, Range rows, int64_t row_floats, const Body& body) {
-  constexpr int64_t kTaskFloats = int64_t{1} << 15;
-  const int64_t total = planes.size() * rows.size();
-  const int64_t tasks = CeilDiv(total, CeilDiv(kTaskFloats, row_floats));
-  ParallelFor(team, tasks, [&](int64_t task, int /*thread*/) {
-    const Range part = EvenPart(total, tasks, task);
-    for (int64_t i = part.begin; i < part.end; ++i) {
-      body(planes.begin + i / rows.size(), rows.begin + i % rows.size());
-    }
-  });
+// An FP32 sum of this many like terms can be off by about 2e-6. Longer ones are compensated.
+constexpr int64_t kMaxPlainTerms = 128;
+
+// The planes of rounding errors to keep: none, unless very many windows cover a voxel.
+int64_t ErrorPlanes(const Tiling& tiling) {
+  int64_t terms = 1;
+  for (const AxisTiling& axis : tiling) terms *= axis.MostCovering();
+  return terms > kMaxPlainTerms ? tiling[0].Covered(0).size() : 0;
+}
+
+int64_t PlaneBytes(const Tiling& tiling, int64_t channels) {
+  return TensorSpec{DataType::kFp32, {tiling[1].length(), tiling[2].length(), channels}}.bytes();
 }
 
 }  // namespace
 
 Blender::Blender(const Machine& machine, const Tiling& tiling, const SlidingWindowOptions& options,
-                 int64_t channels)
+                 int64_t channels, int64_t passes)
     : kernels_(&KernelsFor<BlendKernels>(machine.isa)),
       tiling_(&tiling),
       channels_(channels),
       floor_(options.rule == SlidingWindowOptions::Rule::kMonai ? kMonaiFloor : 0),
-      passes_(options.mirror ? kMirrorPasses : 1) {
+      passes_(static_cast<double>(passes)) {
+  if (const int64_t planes = ErrorPlanes(tiling); planes > 0) {
+    error_memory_ = Buffer(planes * PlaneBytes(tiling, channels));
+    errors_ = {error_memory_.data(), planes, PlaneBytes(tiling, channels)};
+  }
   for (const float weight : tiling[2].weights()) {
     row_weights_.insert(row_weights_.end(), channels, weight);
   }
+}
+
+int64_t Blender::Bytes(const Tiling& tiling, int64_t channels) {
+  const int64_t row_weights = tiling[2].window() * channels * SizeOf(DataType::kFp32);
+  return CheckedAdd(row_weights, CheckedMul(ErrorPlanes(tiling), PlaneBytes(tiling, channels)));
 }
 
 void Blender::Clear(const Team& team, const Planes& sums, Range planes) const {
   const int64_t row = (*tiling_)[2].length() * channels_;
   ForEachRow(team, planes, {0, (*tiling_)[1].length()}, row, [&](int64_t plane, int64_t y) {
     std::fill_n(sums.at<float>(plane) + y * row, row, 0.0F);
+    if (errors_.data) std::fill_n(errors_.at<float>(plane) + y * row, row, 0.0F);
   });
 }
 
@@ -56,9 +69,11 @@ void Blender::Add(const Team& team, const Planes& sums, const WindowPlace& place
              [&](int64_t z, int64_t y) {
                const int64_t i = z - start[0];
                const int64_t j = y - start[1];
+               const int64_t plane = place.batch * depth.length() + z;
+               const int64_t offset = (y * width.length() + xs.begin) * channels_;
                kernels_->add_weighted(
-                   sums.at<float>(place.batch * depth.length() + z) +
-                       (y * width.length() + xs.begin) * channels_,
+                   sums.at<float>(plane) + offset,
+                   errors_.data ? errors_.at<float>(plane) + offset : nullptr,
                    scores + (i * height.window() + j) * std::ssize(row_weights_) + skipped,
                    row_weights_.data() + skipped, depth.weights()[i] * height.weights()[j], floor_,
                    count);
@@ -69,7 +84,7 @@ void Blender::Average(const Team& team, const Planes& sums, Range planes) const 
   const int64_t width = (*tiling_)[2].length();
   ForEachRow(team, planes, {0, (*tiling_)[1].length()}, width * channels_,
              [&](int64_t plane, int64_t y) {
-               std::array<float, 1024> totals;
+               std::array<double, 1024> totals;
                for (int64_t x = 0; x < width; x += std::ssize(totals)) {
                  const Range xs = {x, std::min(x + std::ssize(totals), width)};
                  TotalWeights(plane % (*tiling_)[0].length(), y, xs, totals.data());
@@ -79,12 +94,12 @@ void Blender::Average(const Team& team, const Planes& sums, Range planes) const 
              });
 }
 
-void Blender::TotalWeights(int64_t z, int64_t y, Range xs, float* totals) const {
+void Blender::TotalWeights(int64_t z, int64_t y, Range xs, double* totals) const {
   const auto& [depth, height, width] = *tiling_;
   const Range planes = depth.Covering({z, z + 1});
   const Range rows = height.Covering({y, y + 1});
   const Range columns = width.Covering(xs);
-  std::fill_n(totals, xs.size(), 0.0F);
+  std::fill_n(totals, xs.size(), 0.0);
   for (int64_t i = planes.begin; i < planes.end; ++i) {
     for (int64_t j = rows.begin; j < rows.end; ++j) {
       const float factor =

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/base/memory.h"
 #include "kernels/base/parallel.h"
 #include "kernels/graph/windows/tiling.h"
 #include "kernels/ops/planes.h"
@@ -13,9 +14,6 @@
 namespace cuboid {
 
 using Tiling = std::array<AxisTiling, 3>;
-
-// Each of the three axes is flipped or not.
-inline constexpr int kMirrorPasses = 8;
 
 struct WindowPlace {
   int64_t batch = 0;
@@ -26,9 +24,12 @@ struct WindowPlace {
 // Volumes are channels-last, and planes are counted through the whole batch.
 class Blender {
  public:
-  // `tiling` must outlive the blender.
+  // `tiling` must outlive the blender. A window's scores are the sum of `passes` results.
   Blender(const Machine& machine, const Tiling& tiling, const SlidingWindowOptions& options,
-          int64_t channels);
+          int64_t channels, int64_t passes);
+
+  // The memory that one holds.
+  static int64_t Bytes(const Tiling& tiling, int64_t channels);
 
   void Clear(const Team& team, const Planes& sums, Range planes) const;
   // `scores` is one whole window.
@@ -38,15 +39,18 @@ class Blender {
   void Average(const Team& team, const Planes& sums, Range planes) const;
 
  private:
-  void TotalWeights(int64_t z, int64_t y, Range xs, float* totals) const;
+  void TotalWeights(int64_t z, int64_t y, Range xs, double* totals) const;
 
   const BlendKernels* kernels_;
   const Tiling* tiling_;
   int64_t channels_;
   float floor_;
-  float passes_;
+  double passes_;
   // The weights along the width, repeated for each channel.
   std::vector<float> row_weights_;
+  // What rounding has dropped from each unfinished sum, where the sums are long.
+  Buffer error_memory_;
+  Planes errors_;
 };
 
 }  // namespace cuboid

@@ -1,167 +1,145 @@
 #include "kernels/graph/windows/sliding_window.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
-#include "kernels/base/layout.h"
-#include "kernels/base/status.h"
-#include "kernels/graph/compile.h"
-#include "kernels/graph/windows/window_plan.h"
-#include "kernels/ops/reduce/channel_argmax.h"
+#include "kernels/graph/grid.h"
+#include "kernels/graph/windows/window_kernel.h"
+#include "kernels/ops/index/permute.h"
 
 namespace cuboid {
 namespace {
 
-constexpr int64_t kSlabBytes = int64_t{8} << 20;
+Shape SpatialSizes(const Shape& volume) { return {volume.begin() + 1, volume.end() - 1}; }
 
-const Layout& Outside() {
-  static const Layout kLayout(Format::kNchw, 3);
-  return kLayout;
-}
-
-void CheckOptions(const TensorSpec& volume, const SlidingWindowOptions& options) {
-  const Shape window(options.window.begin(), options.window.end());
-  Require(std::all_of(window.begin(), window.end(),
-                      [](int64_t size) { return size >= 1 && size <= kMaxStencilStep; }),
-          "window ", window, " must hold sizes from 1 to ", kMaxStencilStep);
-  Require(options.overlap >= 0 && options.overlap < 1, "overlap is ", options.overlap,
-          ", but must be at least 0 and less than 1");
-  Require(volume.type == DataType::kFp32 && volume.rank() == 5 &&
-              ElementCount(std::span(volume.shape).subspan(1)) > 0,
-          "window needs an FP32 volume [N, C, D, H, W] with voxels, but the input is ", volume.type,
-          volume.shape);
-}
-
-// The network then reads and writes our buffers in place, wherever it is channels-last itself.
-void MakeChannelsLast(GraphPort& port) {
-  const AxisOrder order = Outside().ChannelsLastOrder();
-  const AxisOrder places = InverseOrder(order);
-  port.spec.shape = Permute(port.spec.shape, order);
-  for (int& axis : port.order) axis = places[axis];
-}
-
-PortLayout VolumePort(const Machine& machine, const std::string& name, DataType type,
-                      const LayoutSizes& sizes) {
-  return {machine,
-          {name, {type, Outside().ShapeOf(sizes, 1)}, Outside().ChannelsLastOrder()},
-          CheckedMul(sizes.batch, sizes.spatial[0])};
-}
-
-WindowOutput PlanOutput(const Machine& machine, const GraphPort& port, const Shape& window,
-                        LayoutSizes sizes, bool argmax) {
-  const bool is_volume = port.spec.type == DataType::kFp32 && port.spec.rank() == 5;
-  const LayoutSizes scores = is_volume ? Outside().SizesOf(port.spec.shape) : LayoutSizes{};
-  Require(scores.batch == 1 && scores.spatial == window && scores.channels > 0, "window ", window,
-          " needs FP32 outputs with a score for each of its voxels, but '", port.name, "' is ",
-          port.spec.type, port.spec.shape);
-  sizes.channels = scores.channels;
-  OperatorPtr reduce;
-  if (argmax) {
-    reduce =
-        PlanChannelArgMax(machine, {DataType::kFp32, Layout(Format::kNhwc, 3).ShapeOf(sizes, 1)});
-    sizes.channels = 1;
-  }
-  return {VolumePort(machine, port.name, reduce ? reduce->output().type : DataType::kFp32, sizes),
-          scores.channels, reduce};
-}
-
-int64_t Reserve(WindowPlan& plan, int64_t bytes) {
-  return std::exchange(plan.bytes, CheckedAdd(plan.bytes, RoundUp(bytes, kCacheLine)));
-}
-
-int64_t PlaneBytes(const WindowPlan& plan, DataType type, int64_t channels) {
-  return TensorSpec{type, {plan.tiling[1].length(), plan.tiling[2].length(), channels}}.bytes();
-}
-
-RingPlace ReserveRing(WindowPlan& plan, int64_t planes, DataType type, int64_t channels) {
-  const int64_t plane_bytes = PlaneBytes(plan, type, channels);
-  return {Reserve(plan, CheckedMul(planes, plane_bytes)),
-          {nullptr, std::max<int64_t>(planes, 1), plane_bytes, channels}};
-}
-
-void ReserveBuffers(WindowPlan& plan, const Graph& graph) {
-  const int64_t depth = plan.tiling[0].Covered(0).size();
-  int64_t channels = 0;
-  for (const WindowOutput& output : plan.outputs) channels += output.channels;
-  plan.slab_planes =
-      std::clamp<int64_t>(kSlabBytes / PlaneBytes(plan, DataType::kFp32, channels), 1, depth);
-
-  plan.window_offset = Reserve(plan, graph.inputs()[0].spec.bytes());
-  int64_t largest = 0;
-  for (size_t i = 0; i < plan.outputs.size(); ++i) {
-    WindowOutput& output = plan.outputs[i];
-    const int64_t scores = graph.outputs()[i].spec.bytes();
-    largest = std::max(largest, scores);
-    output.scores_offset = Reserve(plan, scores);
-    output.sums = ReserveRing(plan, depth, DataType::kFp32, output.channels);
-    if (output.argmax) {
-      output.labels = ReserveRing(plan, plan.slab_planes, output.argmax->output().type, 1);
-    }
-  }
-  if (plan.options.mirror) plan.unflipped_offset = Reserve(plan, largest);
-}
-
-// Compiles the network in what the budget leaves, and keeps the whole input only if that fits too.
-void ShareBudget(WindowPlan& plan, const Graph& graph, const LayoutSizes& sizes,
-                 const PlanOptions& options) {
-  const int64_t plane_bytes = PlaneBytes(plan, DataType::kFp32, sizes.channels);
-  const int64_t all_planes = plan.chunked ? sizes.batch * sizes.spatial[0] : 0;
-  int64_t planes =
-      std::min(all_planes, plan.tiling[0].Covered(0).size() + plan.input.planes_per_box());
-  int64_t row_weights = 0;
-  for (const WindowOutput& output : plan.outputs) {
-    row_weights += plan.tiling[2].window() * output.channels * SizeOf(DataType::kFp32);
-  }
-  const auto own_bytes = [&](int64_t kept) {
-    return BufferPool::Footprint(RoundUp(CheckedAdd(plan.bytes, kept * plane_bytes), kCacheLine)) +
-           row_weights;
+// The output must be the window itself or, for a network without padding, a crop of it.
+void RequireScores(const GraphPort& port, const Shape& window, const GraphPort& first) {
+  const auto is_crop = [&](const GridAxis& along) {
+    const int64_t size = port.spec.shape[along.axis];
+    return along.axis == along.input_axis && std::abs(along.step - 1) < 1e-6 && size > 0 &&
+           size <= window[along.axis - 1];
   };
-  plan.network = Compile(graph, {Transfer::kWhole, options.threads,
-                                 std::max<int64_t>(options.memory_budget - own_bytes(planes), 0)});
-  const PlanInfo& network = plan.network->info();
-  if (options.transfer == Transfer::kAnyOrder &&
-      own_bytes(all_planes) + network.memory_bytes <= options.memory_budget) {
-    planes = all_planes;
-  }
+  const Shape& shape = port.spec.shape;
+  const bool is_volume =
+      port.spec.type == DataType::kFp32 && shape.size() == 5 && shape[0] == 1 && shape[4] > 0;
+  Require(is_volume && (SpatialSizes(shape) == window ||
+                        (port.grid.size() == 3 && std::ranges::all_of(port.grid, is_crop))),
+          "window ", window,
+          " needs FP32 outputs with a score for each of its voxels, or for a crop of "
+          "them, but '",
+          port.name, "' is ", port.spec.type, shape, " with its channels last");
+  Require(SpatialSizes(shape) == SpatialSizes(first.spec.shape),
+          "window needs outputs of one size, but '", port.name, "' and '", first.name,
+          "' differ; ask for one of them");
+}
 
-  PlanInfo& info = plan.description;
-  info.order_required = planes < all_planes;
-  info.memory_bytes = own_bytes(planes) + network.memory_bytes;
-  info.resident_bytes = network.resident_bytes + int64_t{sizeof(WindowPlan)};
-  for (const int64_t size : plan.options.window)
-    info.resident_bytes += size * SizeOf(DataType::kFp32);
-  plan.received = ReserveRing(plan, planes, DataType::kFp32, sizes.channels);
+// The value behind a port, in the port's own shape.
+ValueId AsSent(Graph& network, const GraphPort& port) {
+  if (std::ranges::is_sorted(port.order)) return network.AddReshape(port.value, port.spec.shape);
+  const ValueId stored = network.AddReshape(port.value, Permute(port.spec.shape, port.order));
+  return network.Add(op::Transpose{InverseOrder(port.order)}, {stored});
+}
+
+// Several outputs are blended as the channels of one.
+void JoinOutputs(Graph& network) {
+  if (network.outputs().size() == 1) return;
+  const std::vector<GraphPort> ports = std::exchange(network.mutable_outputs(), {});
+  std::vector<ValueId> parts;
+  parts.reserve(ports.size());
+  for (const GraphPort& port : ports) parts.push_back(AsSent(network, port));
+  network.AddOutput(ports[0].name, network.AddConcat(std::move(parts)));
+  network.mutable_outputs()[0].grid = ports[0].grid;
+}
+
+std::vector<TensorSpec> OutputSpecs(const Graph& network) {
+  std::vector<TensorSpec> specs;
+  for (const GraphPort& port : network.outputs()) specs.push_back(port.spec);
+  return specs;
 }
 
 }  // namespace
 
-PlanPtr PlanSlidingWindows(const TensorSpec& volume, const SlidingWindowOptions& windows,
-                           const WindowGraphBuilder& build, const PlanOptions& options) {
-  CheckOptions(volume, windows);
-  const LayoutSizes sizes = Outside().SizesOf(volume.shape);
-  const Shape window(windows.window.begin(), windows.window.end());
-  const TensorSpec patch = {volume.type, Outside().ShapeOf({1, window, sizes.channels}, 1)};
-  Graph graph = build(patch);
-  Require(graph.inputs().size() == 1 && graph.inputs()[0].spec == patch && !graph.outputs().empty(),
-          "window needs a network with one input and at least one output");
-
-  const Machine& machine = graph.machine();
-  const auto along = [&](int axis) { return AxisTiling(sizes.spatial[axis], windows, axis); };
-  auto plan =
-      std::make_shared<WindowPlan>(machine, windows, Tiling{along(0), along(1), along(2)},
-                                   VolumePort(machine, graph.inputs()[0].name, volume.type, sizes));
-  plan->chunked = options.transfer != Transfer::kWhole;
-  plan->description.inputs = {plan->input.port()};
-  plan->description.upload_order = {0};
-  MakeChannelsLast(graph.mutable_inputs()[0]);
-  for (GraphPort& port : graph.mutable_outputs()) {
-    plan->outputs.push_back(PlanOutput(machine, port, window, sizes, windows.argmax));
-    plan->description.outputs.push_back(plan->outputs.back().layout.port());
-    MakeChannelsLast(port);
+TensorSpec op::SlidingWindows::Output(Specs inputs) const {
+  TensorSpec output = inputs[0];
+  const Shape& scores = networks->front().outputs()[0].spec.shape;
+  for (int axis = 0; axis < 3; ++axis) {
+    const int64_t lost = options.window[axis] - scores[axis + 1];
+    Require(output.shape[axis + 1] > lost, "the network crops ", lost,
+            " voxels from an axis of only ", output.shape[axis + 1]);
+    output.shape[axis + 1] -= lost;
   }
-  ReserveBuffers(*plan, graph);
-  ShareBudget(*plan, graph, sizes, options);
-  return plan;
+  output.shape[4] = scores[4];
+  return output;
+}
+
+SlabProducerPtr op::SlidingWindows::Choose(const Target& target, Specs inputs) const {
+  return std::make_shared<WindowKernel>(target, options, *networks, inputs[0], Output(inputs));
+}
+
+std::optional<AxisSource> op::SlidingWindows::Source(int axis, Specs /*inputs*/) const {
+  const GraphPort& scores = networks->front().outputs()[0];
+  if (axis < 1 || axis > 3 || scores.spec.shape[axis] == options.window[axis - 1])
+    return std::nullopt;
+  return AxisSource{axis, scores.grid[axis - 1].start};
+}
+
+void CheckWindowOptions(const SlidingWindowOptions& options, const TensorSpec& volume) {
+  const Shape window(options.window.begin(), options.window.end());
+  Require(std::ranges::all_of(window,
+                              [](int64_t size) { return size >= 1 && size <= kMaxStencilStep; }),
+          "window ", window, " must hold sizes from 1 to ", kMaxStencilStep);
+  Require(options.overlap >= 0 && options.overlap < 1, "overlap is ", options.overlap,
+          ", but must be at least 0 and less than 1");
+  for (const int axis : options.mirror_axes) {
+    Require(axis >= 0 && axis < 3 && std::ranges::count(options.mirror_axes, axis) == 1,
+            "mirror_axes is ", options.mirror_axes, ", but must hold different axes from 0 to 2");
+  }
+  Require(volume.type == DataType::kFp32 && volume.rank() == 5 &&
+              ElementCount(std::span(volume.shape).subspan(1)) > 0,
+          "window needs an FP32 volume with voxels, but has ", volume.type, volume.shape);
+}
+
+std::vector<ValueId> AddSlidingWindows(Graph& graph, ValueId volume,
+                                       const SlidingWindowOptions& options,
+                                       std::vector<Graph> networks) {
+  const TensorSpec spec = graph.spec(volume);
+  CheckWindowOptions(options, spec);
+  Require(!networks.empty(), "sliding windows need a network");
+  const Shape window(options.window.begin(), options.window.end());
+  const TensorSpec patch = {spec.type, {1, window[0], window[1], window[2], spec.shape[4]}};
+  const std::vector<TensorSpec> outputs = OutputSpecs(networks[0]);
+  for (Graph& network : networks) {
+    Require(network.inputs().size() == 1 && network.inputs()[0].spec == patch && !outputs.empty(),
+            "window needs a network with one input and at least one output");
+    Require(OutputSpecs(network) == outputs,
+            "the networks that are averaged differ in their outputs");
+    PlaceOutputs(network, 0, {1, 2, 3}, GridRule::kTrained);
+    for (const GraphPort& port : network.outputs())
+      RequireScores(port, window, network.outputs()[0]);
+    JoinOutputs(network);
+  }
+  const GraphPort& scores = networks[0].outputs()[0];
+  for (const int axis : options.mirror_axes) {
+    const auto lost = static_cast<double>(window[axis] - scores.spec.shape[axis + 1]);
+    Require(lost == 0 || scores.grid[axis].start == lost / 2,
+            "mirror needs a network that crops both ends of an axis equally");
+  }
+
+  const ValueId joined = graph.Add(
+      op::SlidingWindows{options, std::make_shared<const std::vector<Graph>>(std::move(networks))},
+      {volume});
+  if (outputs.size() == 1) return {joined};
+  std::vector<ValueId> values;
+  const Shape shape = graph.spec(joined).shape;
+  int64_t first = 0;
+  for (const TensorSpec& output : outputs) {
+    std::vector<AxisMap> maps = IdentityMaps(shape);
+    maps[4] = SliceMap(shape[4], first, 1, output.shape[4]);
+    values.push_back(graph.Add(op::Remap{std::move(maps)}, {joined}));
+    first += output.shape[4];
+  }
+  return values;
 }
 
 }  // namespace cuboid

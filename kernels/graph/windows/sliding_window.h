@@ -1,37 +1,39 @@
-// Runs a network on overlapping windows of a volume and blends the results, as MONAI and nnU-Net
-// do. Planes leave as soon as their last window is done, so memory follows the cross-section.
+// A node that runs networks on overlapping windows of a volume and blends the results, as MONAI and
+// nnU-Net do. Its planes are finished one layer of windows at a time, so the nodes before and after
+// it stream, and memory follows the cross-section.
 #pragma once
 
-#include <functional>
+#include <memory>
+#include <vector>
 
-#include "kernels/base/tensor.h"
 #include "kernels/graph/graph.h"
-#include "kernels/graph/plan.h"
-#include "kernels/ops/stencil/geometry.h"
+#include "kernels/graph/windows/options.h"
 
 namespace cuboid {
+namespace op {
 
-struct SlidingWindowOptions {
-  enum class Blend { kConstant, kGaussian };
-  enum class Rule { kMonai, kNnunet };
+// Input: an FP32 volume [N, D, H, W, C]. Output: the averaged scores, [N, D, H, W, K]. Networks
+// without padding give less than a window, and the output is then smaller by as much.
+struct SlidingWindows {
+  static constexpr std::string_view kKind = "SlidingWindows";
+  SlidingWindowOptions options;
+  // Each has one input and one output, both channels-last, and all have the same shapes.
+  std::shared_ptr<const std::vector<Graph>> networks;
 
-  Axes3 window = {1, 1, 1};
-  double overlap = 0.25;
-  Blend blend = Blend::kConstant;
-  Rule rule = Rule::kMonai;
-  // Averages the results over all eight flips of each window.
-  bool mirror = false;
-  // Reduces the blended scores as AddChannelArgMax does.
-  bool argmax = false;
+  TensorSpec Output(Specs inputs) const;
+  SlabProducerPtr Choose(const Target& target, Specs inputs) const;
+  std::optional<AxisSource> Source(int axis, Specs inputs) const;
 };
 
-// Builds the network for an input of the given spec, [1, C, window...]. The graph must have one
-// input, and FP32 outputs of the shape [1, K, window...], with no argmax of its own.
-using WindowGraphBuilder = std::function<Graph(const TensorSpec& window)>;
+}  // namespace op
 
-// `volume` is FP32 [N, C, D, H, W]. The plan's ports are named as the graph's, and its outputs are
-// [N, K, D, H, W]. Throws INVALID_ARGUMENT, naming the option, for anything that does not fit.
-PlanPtr PlanSlidingWindows(const TensorSpec& volume, const SlidingWindowOptions& windows,
-                           const WindowGraphBuilder& build, const PlanOptions& options);
+// Throws INVALID_ARGUMENT, naming the option, unless they suit the volume [N, D, H, W, C].
+void CheckWindowOptions(const SlidingWindowOptions& options, const TensorSpec& volume);
+
+// Averages `networks`, which each take one window as FP32 [1, window..., C] and give one or more
+// outputs of FP32 scores [1, window..., K]. Returns a value for each of those outputs.
+std::vector<ValueId> AddSlidingWindows(Graph& graph, ValueId volume,
+                                       const SlidingWindowOptions& options,
+                                       std::vector<Graph> networks);
 
 }  // namespace cuboid

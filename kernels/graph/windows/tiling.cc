@@ -41,6 +41,12 @@ Range AxisTiling::Covering(Range elements) const {
   return {FirstStartingFrom(elements.begin - window() + 1), FirstStartingFrom(elements.end)};
 }
 
+int64_t AxisTiling::MostCovering() const {
+  if (count_ == 1) return 1;
+  return std::min(count_,
+                  static_cast<int64_t>(std::ceil(static_cast<double>(window()) / step_)) + 1);
+}
+
 int64_t AxisTiling::FirstStartingFrom(int64_t position) const {
   Range candidates = {0, count_};
   while (!candidates.empty()) {

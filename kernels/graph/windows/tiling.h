@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/base/shape.h"
-#include "kernels/graph/windows/sliding_window.h"
+#include "kernels/graph/windows/options.h"
 
 namespace cuboid {
 
@@ -26,6 +26,8 @@ class AxisTiling {
   Range Covered(int64_t index) const;
   // The windows that cover any of `elements`.
   Range Covering(Range elements) const;
+  // At most this many windows cover one element.
+  int64_t MostCovering() const;
 
  private:
   int64_t FirstStartingFrom(int64_t position) const;

@@ -4,25 +4,45 @@
 #include <limits>
 
 #include "kernels/base/status.h"
+#include "kernels/ops/conv/conv_fp64.h"
 #include "kernels/ops/conv/depth_winograd.h"
 #include "kernels/ops/conv/depthwise.h"
 #include "kernels/ops/conv/direct.h"
 #include "kernels/ops/conv/narrow.h"
 #include "kernels/ops/conv/winograd.h"
 #include "kernels/ops/conv/winograd_choice.h"
+#include "kernels/ops/stencil/stencil_operator.h"
 
 namespace cuboid {
 
-OperatorPtr PlanConv(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
-                     const ConvOptions& options) {
-  Require(input.type == DataType::kFp32 && filter.type == DataType::kFp32,
-          "the input and the filter must be FP32, but are ", input.type, " and ", filter.type);
-  const ConvProblem problem = ConvProblem::Check(input, filter, options);
+TensorSpec op::Conv::Output(Specs inputs) const {
+  const DataType type = inputs[0].type;
+  Require((type == DataType::kFp32 || type == DataType::kFp64) && inputs[1].type == type,
+          "the input and the filter must both be FP32 or FP64, but are ", type, " and ",
+          inputs[1].type);
+  return ConvProblem::Check(inputs[0], inputs[1], options).Output();
+}
+
+double op::Conv::Flops(Specs inputs) const {
+  const ConvProblem problem = ConvProblem::Check(inputs[0], inputs[1], options);
+  return 2 * static_cast<double>(problem.Output().elements()) * problem.TapsPerOutput() *
+         static_cast<double>(problem.inputs);
+}
+
+std::optional<AxisSource> op::Conv::Source(int axis, Specs inputs) const {
+  return StencilSource(ConvProblem::Check(inputs[0], inputs[1], options).geometry, axis);
+}
+
+OperatorPtr op::Conv::Choose(const Target& target, Specs inputs) const {
+  const Machine& machine = target.machine;
+  const ConvProblem problem = ConvProblem::Check(inputs[0], inputs[1], options);
+  if (problem.type == DataType::kFp64) return PlanConvFp64(machine, problem, fp64_relu);
   if (problem.groups > 1 && problem.inputs == 1 && problem.outputs == 1) {
     return PlanDepthwise(machine, problem);
   }
   constexpr double kNever = std::numeric_limits<double>::infinity();
-  const bool may_transform = options.algorithm == ConvOptions::Algorithm::kAuto;
+  const bool may_transform =
+      options.algorithm == ConvOptions::Algorithm::kAuto && !target.direct_convolution;
   const std::optional<WinogradChoice> tile =
       may_transform ? ChooseTile(machine, problem) : std::nullopt;
   const double direct = DirectCost(machine, problem);

@@ -4,9 +4,8 @@
 #include <cstdint>
 
 #include "kernels/base/tensor.h"
-#include "kernels/ops/operator.h"
+#include "kernels/ops/description.h"
 #include "kernels/ops/stencil/geometry.h"
-#include "kernels/simd/isa.h"
 
 namespace cuboid {
 
@@ -22,9 +21,21 @@ struct ConvOptions {
   AxisOrder filter_axes = {0, 1, 2, 3, 4};
 };
 
-// Inputs: a volume [N, D, H, W, C] and a rank-5 filter, both FP32. The bias and the activation are
-// the epilogue. AddConv in graph/layers.h takes every floating-point type.
-OperatorPtr PlanConv(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
-                     const ConvOptions& options);
+namespace op {
 
+// Inputs: a volume [N, D, H, W, C] and a rank-5 filter, both FP32 or both FP64. In FP32 the bias
+// and the activation are the epilogue. FP64 has no epilogue, so it takes `fp64_relu` and a bias as
+// a third input. AddConv in graph/layers.h hides that, and takes every floating-point type.
+struct Conv {
+  static constexpr std::string_view kKind = "Conv";
+  ConvOptions options;
+  bool fp64_relu = false;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+  double Flops(Specs inputs) const;
+  std::optional<AxisSource> Source(int axis, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

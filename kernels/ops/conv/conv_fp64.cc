@@ -17,6 +17,8 @@ class ConvFp64 : public StencilOperator {
         problem_(problem),
         relu_(relu) {}
 
+  std::string algorithm() const override { return "direct FP64"; }
+
   // The bias is read as a plain array.
   bool TakesVoxelStrides() const override { return false; }
 
@@ -78,9 +80,8 @@ class ConvFp64 : public StencilOperator {
 
 }  // namespace
 
-OperatorPtr PlanConvFp64(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
-                         const ConvOptions& options, bool relu) {
-  return std::make_shared<ConvFp64>(machine, ConvProblem::Check(input, filter, options), relu);
+OperatorPtr PlanConvFp64(const Machine& machine, const ConvProblem& problem, bool relu) {
+  return std::make_shared<ConvFp64>(machine, problem, relu);
 }
 
 }  // namespace cuboid

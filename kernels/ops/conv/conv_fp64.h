@@ -1,12 +1,11 @@
 // Convolution in FP64, as small Eigen products.
 #pragma once
 
-#include "kernels/ops/conv/conv.h"
+#include "kernels/ops/conv/problem.h"
 
 namespace cuboid {
 
 // Inputs: a volume, a filter and, optionally, a bias of one value for each output channel.
-OperatorPtr PlanConvFp64(const Machine& machine, const TensorSpec& input, const TensorSpec& filter,
-                         const ConvOptions& options, bool relu);
+OperatorPtr PlanConvFp64(const Machine& machine, const ConvProblem& problem, bool relu);
 
 }  // namespace cuboid

@@ -56,6 +56,8 @@ class DepthWinograd : public StencilOperator {
                       16),
         direct_offset_(panels.packing().bytes) {}
 
+  std::string algorithm() const override { return "depth Winograd"; }
+
   bool TakesEpilogue() const override { return true; }
   double cost() const override { return StencilOperator::cost() / kOutputs; }
   OperatorPtr Leaner(Saving /*saving*/) const override { return direct_; }

@@ -18,6 +18,8 @@ class DepthwiseConv : public StencilOperator {
         tap_floats_(RoundUp(problem.groups, kernels.width)),
         kernels_(kernels) {}
 
+  std::string algorithm() const override { return "depthwise"; }
+
   bool TakesEpilogue() const override { return true; }
 
   std::optional<Packing> packing() const override {

@@ -26,6 +26,8 @@ class DirectConv : public StencilOperator {
         panels_(panels),
         kernels_(KernelsFor<DirectKernels>(machine.isa)) {}
 
+  std::string algorithm() const override { return "direct"; }
+
   bool TakesEpilogue() const override { return true; }
 
   std::optional<Packing> packing() const override { return panels_.packing(); }

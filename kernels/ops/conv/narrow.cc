@@ -104,6 +104,8 @@ class NarrowConv : public Operator {
         kernels_(KernelsFor<NarrowKernels>(machine.isa)),
         row_cost_(RowCost(kernels_, problem, blocks_)) {}
 
+  std::string algorithm() const override { return "narrow"; }
+
   bool TakesVoxelStrides() const override { return true; }
   bool TakesEpilogue() const override { return true; }
 

@@ -59,6 +59,10 @@ class WinogradConv : public Operator {
     }
   }
 
+  std::string algorithm() const override {
+    return StrCat("Winograd ", depth_.outputs(), "x", height_.outputs(), "x", width_.outputs());
+  }
+
   bool TakesVoxelStrides() const override { return true; }
   bool TakesEpilogue() const override { return true; }
 

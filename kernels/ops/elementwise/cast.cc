@@ -69,9 +69,9 @@ ConvertRun ChooseRun(DataType from, DataType to) {
   });
 }
 
-class Cast final : public PlanewiseOperator {
+class CastKernel final : public PlanewiseOperator {
  public:
-  Cast(const TensorSpec& input, DataType to)
+  CastKernel(const TensorSpec& input, DataType to)
       : PlanewiseOperator({to, input.shape}),
         convert_(ChooseRun(input.type, to)),
         input_size_(SizeOf(input.type)),
@@ -96,8 +96,10 @@ class Cast final : public PlanewiseOperator {
 
 }  // namespace
 
-OperatorPtr PlanCast(const TensorSpec& input, DataType to) {
-  return std::make_shared<Cast>(input, to);
+TensorSpec op::Cast::Output(Specs inputs) const { return {to, inputs[0].shape}; }
+
+OperatorPtr op::Cast::Choose(const Target& /*target*/, Specs inputs) const {
+  return std::make_shared<CastKernel>(inputs[0], to);
 }
 
 }  // namespace cuboid

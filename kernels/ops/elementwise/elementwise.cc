@@ -141,9 +141,9 @@ struct Axis {
   Strides strides = {};
 };
 
-class Elementwise final : public PlanewiseOperator {
+class ElementwiseKernel final : public PlanewiseOperator {
  public:
-  Elementwise(const TensorSpec& output, std::vector<TensorSpec> inputs, Kernel kernel)
+  ElementwiseKernel(const TensorSpec& output, std::vector<TensorSpec> inputs, Kernel kernel)
       : PlanewiseOperator(output), operands_(std::move(inputs)), kernel_(kernel) {
     operands_.insert(operands_.begin(), output);
   }
@@ -232,16 +232,22 @@ Shape BroadcastShape(const Shape& a, const Shape& b) {
   return result;
 }
 
-OperatorPtr PlanElementwise(Function function, const std::vector<TensorSpec>& inputs) {
-  TensorSpec output = inputs.at(0);
-  const Kernel kernel = ChooseKernel(function, output.type);
-  Require(inputs.size() == kernel.arity, "the function takes ", kernel.arity, " operands");
+TensorSpec op::Elementwise::Output(Specs inputs) const {
+  TensorSpec output = inputs[0];
+  const size_t arity = ChooseKernel(function, output.type).arity;
+  Require(inputs.size() == arity, "the function takes ", arity, " operands");
   for (const TensorSpec& input : inputs) {
     Require(input.type == output.type && input.rank() == output.rank(),
             "the operands differ in type or rank");
     output.shape = BroadcastShape(output.shape, input.shape);
   }
-  return std::make_shared<Elementwise>(output, inputs, kernel);
+  return output;
+}
+
+OperatorPtr op::Elementwise::Choose(const Target& /*target*/, Specs inputs) const {
+  return std::make_shared<ElementwiseKernel>(Output(inputs),
+                                             std::vector(inputs.begin(), inputs.end()),
+                                             ChooseKernel(function, inputs[0].type));
 }
 
 }  // namespace cuboid

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels/base/tensor.h"
-#include "kernels/ops/operator.h"
+#include "kernels/ops/description.h"
 
 namespace cuboid {
 
@@ -44,7 +44,16 @@ enum class Function {
 // NumPy's rule. Throws INVALID_ARGUMENT if the shapes do not fit.
 Shape BroadcastShape(const Shape& a, const Shape& b);
 
-// The inputs have one rank and one type, which is a ComputeType.
-OperatorPtr PlanElementwise(Function function, const std::vector<TensorSpec>& inputs);
+namespace op {
 
+// The inputs have one rank and one type, which is a ComputeType.
+struct Elementwise {
+  static constexpr std::string_view kKind = "Elementwise";
+  Function function = Function::kAdd;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

@@ -7,9 +7,9 @@
 namespace cuboid {
 namespace {
 
-class Pointwise : public PlanewiseOperator {
+class PointwiseKernel : public PlanewiseOperator {
  public:
-  Pointwise(const Machine& machine, const TensorSpec& spec)
+  PointwiseKernel(const Machine& machine, const TensorSpec& spec)
       : PlanewiseOperator(spec), kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
 
   bool TakesVoxelStrides() const override { return true; }
@@ -38,9 +38,13 @@ class Pointwise : public PlanewiseOperator {
 
 }  // namespace
 
-OperatorPtr PlanPointwise(const Machine& machine, const TensorSpec& input) {
-  Require(input.type == DataType::kFp32, "the input must be FP32, but is ", input.type);
-  return std::make_shared<Pointwise>(machine, input);
+TensorSpec op::Pointwise::Output(Specs inputs) const {
+  Require(inputs[0].type == DataType::kFp32, "the input must be FP32, but is ", inputs[0].type);
+  return inputs[0];
+}
+
+OperatorPtr op::Pointwise::Choose(const Target& target, Specs inputs) const {
+  return std::make_shared<PointwiseKernel>(target.machine, inputs[0]);
 }
 
 }  // namespace cuboid

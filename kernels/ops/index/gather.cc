@@ -10,9 +10,9 @@
 namespace cuboid {
 namespace {
 
-class Gather final : public Operator {
+class GatherKernel final : public Operator {
  public:
-  Gather(TensorSpec output, const Shape& input, int axis, int64_t count)
+  GatherKernel(TensorSpec output, const Shape& input, int axis, int64_t count)
       : Operator(std::move(output)),
         outer_(ElementCount(std::span(input).first(axis))),
         length_(input[axis]),
@@ -46,12 +46,18 @@ class Gather final : public Operator {
 
 }  // namespace
 
-OperatorPtr PlanGather(const TensorSpec& input, const Shape& indices, int axis) {
-  Require(axis >= 0 && axis < input.rank(), "the shape ", input.shape, " has no axis ", axis);
-  TensorSpec output = input;
+TensorSpec op::Gather::Output(Specs inputs) const {
+  TensorSpec output = inputs[0];
+  Require(axis >= 0 && axis < output.rank(), "the shape ", output.shape, " has no axis ", axis);
+  const Shape& indices = inputs[1].shape;
   output.shape.insert(output.shape.erase(output.shape.begin() + axis), indices.begin(),
                       indices.end());
-  return std::make_shared<Gather>(std::move(output), input.shape, axis, ElementCount(indices));
+  return output;
+}
+
+OperatorPtr op::Gather::Choose(const Target& /*target*/, Specs inputs) const {
+  return std::make_shared<GatherKernel>(Output(inputs), inputs[0].shape, axis,
+                                        inputs[1].elements());
 }
 
 }  // namespace cuboid

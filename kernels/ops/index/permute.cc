@@ -7,9 +7,9 @@
 namespace cuboid {
 namespace {
 
-class PermuteAxes final : public Operator {
+class TransposeKernel final : public Operator {
  public:
-  PermuteAxes(const Machine& machine, const TensorSpec& input, const AxisOrder& order)
+  TransposeKernel(const Machine& machine, const TensorSpec& input, const AxisOrder& order)
       : Operator({input.type, Permute(input.shape, order)}),
         machine_(machine),
         copy_{SizeOf(input.type), output().shape, Permute(DenseStrides(input.shape), order),
@@ -26,8 +26,16 @@ class PermuteAxes final : public Operator {
 
 }  // namespace
 
-OperatorPtr PlanPermute(const Machine& machine, const TensorSpec& input, const AxisOrder& order) {
-  return std::make_shared<PermuteAxes>(machine, input, order);
+TensorSpec op::Transpose::Output(Specs inputs) const {
+  return {inputs[0].type, Permute(inputs[0].shape, order)};
+}
+
+OperatorPtr op::Transpose::Choose(const Target& target, Specs inputs) const {
+  return std::make_shared<TransposeKernel>(target.machine, inputs[0], order);
+}
+
+std::optional<AxisSource> op::Transpose::Source(int axis, Specs /*inputs*/) const {
+  return AxisSource{order[axis]};
 }
 
 }  // namespace cuboid

@@ -71,10 +71,10 @@ std::span<const Stretch> FindStretches(const Walk& walk, Range& columns, std::sp
   return room.first(count);
 }
 
-class Remap final : public PlanewiseOperator {
+class RemapKernel final : public PlanewiseOperator {
  public:
-  Remap(TensorSpec output, TensorSpec input, std::vector<AxisMap> maps,
-        std::span<const std::byte> fill)
+  RemapKernel(TensorSpec output, TensorSpec input, std::vector<AxisMap> maps,
+              std::span<const std::byte> fill)
       : PlanewiseOperator(std::move(output)), input_(std::move(input)), maps_(std::move(maps)) {
     for (size_t i = 0; i < fill_.size() && !fill.empty(); ++i) fill_[i] = fill[i % fill.size()];
   }
@@ -197,7 +197,8 @@ std::vector<AxisMap> IdentityMaps(const Shape& shape) {
 
 AxisMap SliceMap(int64_t length, int64_t start, int64_t step, int64_t size) {
   if (start == 0 && size == length && (step == 1 || size == 1)) return {size};
-  return {size, [=](int64_t i) { return start + i * step; }, step >= 0};
+  return {size, [=](int64_t i) { return start + i * step; }, step >= 0, static_cast<double>(start),
+          static_cast<double>(step)};
 }
 
 AxisMap PadMap(int64_t length, int64_t before, int64_t after, PadMode mode) {
@@ -217,15 +218,22 @@ AxisMap PadMap(int64_t length, int64_t before, int64_t after, PadMode mode) {
     const int64_t phase = (place % period + period) % period;
     return first + (phase < kept ? phase : period - phase);
   };
-  return {size, source, mode == PadMode::kEdge};
+  return {size, source, mode == PadMode::kEdge, static_cast<double>(-before)};
 }
 
-OperatorPtr PlanRemap(const TensorSpec& input, std::vector<AxisMap> maps,
-                      std::span<const std::byte> fill) {
-  Require(maps.size() == input.shape.size(), "there must be one map for each axis");
-  TensorSpec output = {input.type};
+TensorSpec op::Remap::Output(Specs inputs) const {
+  Require(maps.size() == inputs[0].shape.size(), "there must be one map for each axis");
+  TensorSpec output = {inputs[0].type};
   for (const AxisMap& map : maps) output.shape.push_back(map.size);
-  return std::make_shared<Remap>(std::move(output), input, std::move(maps), fill);
+  return output;
+}
+
+OperatorPtr op::Remap::Choose(const Target& /*target*/, Specs inputs) const {
+  return std::make_shared<RemapKernel>(Output(inputs), inputs[0], maps, fill);
+}
+
+std::optional<AxisSource> op::Remap::Source(int axis, Specs /*inputs*/) const {
+  return AxisSource{axis, maps[axis].start, maps[axis].step};
 }
 
 }  // namespace cuboid

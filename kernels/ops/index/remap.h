@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/base/tensor.h"
-#include "kernels/ops/operator.h"
+#include "kernels/ops/description.h"
 
 namespace cuboid {
 
@@ -21,6 +21,9 @@ struct AxisMap {
   std::function<int64_t(int64_t)> source;
   // Whether `source` never decreases, so that a volume can stream along this axis.
   bool ascending = true;
+  // Output index i lies at about start + i * step, whatever is repeated or rounded.
+  double start = 0;
+  double step = 1;
 };
 
 // Maps that leave every axis as it is.
@@ -34,8 +37,18 @@ enum class PadMode { kConstant, kEdge, kReflect, kWrap };
 // Negative amounts crop, and do so before anything is padded.
 AxisMap PadMap(int64_t length, int64_t before, int64_t after, PadMode mode);
 
-// Takes any type. `fill` is one element, or empty for zero.
-OperatorPtr PlanRemap(const TensorSpec& input, std::vector<AxisMap> maps,
-                      std::span<const std::byte> fill = {});
+namespace op {
 
+// Takes any type. `fill` is one element, or empty for zero.
+struct Remap {
+  static constexpr std::string_view kKind = "Remap";
+  std::vector<AxisMap> maps;
+  std::vector<std::byte> fill;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+  std::optional<AxisSource> Source(int axis, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

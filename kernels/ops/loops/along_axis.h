@@ -7,8 +7,8 @@
 #include <span>
 #include <utility>
 
+#include "kernels/ops/description.h"
 #include "kernels/ops/loops/tiles.h"
-#include "kernels/ops/operator.h"
 
 namespace cuboid {
 
@@ -19,7 +19,7 @@ class AlongAxisOperator : public Operator {
   static constexpr int64_t kMaxLines = 256;
 
   AlongAxisOperator(const TensorSpec& input, int axis, DataType output_type, int64_t output_length)
-      : Operator(Resized({output_type, input.shape}, axis, output_length)),
+      : Operator(WithLength({output_type, input.shape}, axis, output_length)),
         planewise_(axis >= FirstPlaneAxis(input.shape)),
         length_(input.shape[axis]),
         output_length_(output_length),
@@ -76,12 +76,6 @@ class AlongAxisOperator : public Operator {
   }
 
  private:
-  static TensorSpec Resized(TensorSpec spec, int axis, int64_t length) {
-    Require(axis >= 0 && axis < spec.rank(), "the shape ", spec.shape, " has no axis ", axis);
-    spec.shape[axis] = length;
-    return spec;
-  }
-
   bool planewise_;
   int64_t length_;
   int64_t output_length_;

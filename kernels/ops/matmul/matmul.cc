@@ -19,9 +19,9 @@ constexpr int64_t kBlockDepth = 256;
 Shape BatchShape(const Shape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
 
 template <typename T>
-class MatMul final : public Operator {
+class MatMulKernel final : public Operator {
  public:
-  MatMul(TensorSpec output, const Shape& a, const Shape& b, bool transpose_b)
+  MatMulKernel(TensorSpec output, const Shape& a, const Shape& b, bool transpose_b)
       : Operator(std::move(output)),
         batch_(BatchShape(this->output().shape)),
         a_batch_(BatchShape(a)),
@@ -87,18 +87,31 @@ class MatMul final : public Operator {
 
 }  // namespace
 
-OperatorPtr PlanMatMul(const TensorSpec& a, const TensorSpec& b, bool transpose_b) {
+TensorSpec op::MatMul::Output(Specs inputs) const {
+  const TensorSpec& a = inputs[0];
+  const TensorSpec& b = inputs[1];
   Require(a.type == b.type && a.rank() >= 2 && b.rank() >= 2,
           "the factors must be matrices of one type");
+  Require(IsFloat(a.type), "only floating-point types are supported");
   const int64_t depth = b.shape[b.rank() - (transpose_b ? 1 : 2)];
   Require(a.shape.back() == depth, "rows of length ", a.shape.back(),
           " cannot be multiplied by columns of length ", depth);
   TensorSpec output = {a.type, BroadcastShape(BatchShape(a.shape), BatchShape(b.shape))};
   output.shape.push_back(a.shape[a.rank() - 2]);
   output.shape.push_back(b.shape[b.rank() - (transpose_b ? 2 : 1)]);
-  return VisitFloatType(a.type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
-    return std::make_shared<MatMul<T>>(output, a.shape, b.shape, transpose_b);
+  return output;
+}
+
+OperatorPtr op::MatMul::Choose(const Target& /*target*/, Specs inputs) const {
+  return VisitFloatType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
+    return std::make_shared<MatMulKernel<T>>(Output(inputs), inputs[0].shape, inputs[1].shape,
+                                             transpose_b);
   });
+}
+
+double op::MatMul::Flops(Specs inputs) const {
+  return 2 * static_cast<double>(Output(inputs).elements()) *
+         static_cast<double>(inputs[0].shape.back());
 }
 
 }  // namespace cuboid

@@ -2,12 +2,22 @@
 #pragma once
 
 #include "kernels/base/tensor.h"
-#include "kernels/ops/operator.h"
+#include "kernels/ops/description.h"
 
 namespace cuboid {
 
+namespace op {
+
 // Multiplies [..., M, K] by [..., K, N], or by [..., N, K] if `transpose_b`. The leading axes
 // broadcast. Both inputs are FP32 or both FP64.
-OperatorPtr PlanMatMul(const TensorSpec& a, const TensorSpec& b, bool transpose_b);
+struct MatMul {
+  static constexpr std::string_view kKind = "MatMul";
+  bool transpose_b = false;
 
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+  double Flops(Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

@@ -14,11 +14,14 @@ int64_t PartsPerPlane(const Shape& volume) {
   return std::clamp<int64_t>(VoxelsPerPlane(volume) * volume[4] / kPartElements, 1, 64);
 }
 
-class PlaneMoments : public PlanewiseOperator {
+TensorSpec MomentsSpec(const Shape& volume) {
+  return {DataType::kFp64, {volume[0], volume[1], PartsPerPlane(volume), 2, volume[4]}};
+}
+
+class MomentsKernel : public PlanewiseOperator {
  public:
-  PlaneMoments(const Machine& machine, const Shape& volume)
-      : PlanewiseOperator(
-            {DataType::kFp64, {volume[0], volume[1], PartsPerPlane(volume), 2, volume[4]}}),
+  MomentsKernel(const Machine& machine, const Shape& volume)
+      : PlanewiseOperator(MomentsSpec(volume)),
         voxels_(VoxelsPerPlane(volume)),
         kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
 
@@ -40,9 +43,9 @@ class PlaneMoments : public PlanewiseOperator {
   const PointwiseKernels& kernels_;
 };
 
-class NormFactors : public Operator {
+class FactorKernel : public Operator {
  public:
-  NormFactors(const Shape& volume, int64_t groups, float epsilon, NormFactor factor)
+  FactorKernel(const Shape& volume, int64_t groups, float epsilon, op::NormFactor::Which factor)
       : Operator({DataType::kFp32, {volume[0], volume[4]}}),
         parts_(volume[1] * PartsPerPlane(volume)),
         voxels_(volume[1] * VoxelsPerPlane(volume)),
@@ -66,8 +69,9 @@ class NormFactors : public Operator {
       }
       const double mean = sum / count;
       const double scale = 1 / std::sqrt(std::max(squares / count - mean * mean, 0.0) + epsilon_);
-      std::fill_n(arguments.output.at<float>(0) + first, group_size_,
-                  static_cast<float>(factor_ == NormFactor::kScale ? scale : -mean * scale));
+      std::fill_n(
+          arguments.output.at<float>(0) + first, group_size_,
+          static_cast<float>(factor_ == op::NormFactor::Which::kScale ? scale : -mean * scale));
     }
   }
 
@@ -76,22 +80,30 @@ class NormFactors : public Operator {
   int64_t voxels_;
   int64_t group_size_;
   double epsilon_;
-  NormFactor factor_;
+  op::NormFactor::Which factor_;
 };
 
 }  // namespace
 
-OperatorPtr PlanPlaneMoments(const Machine& machine, const TensorSpec& volume) {
+TensorSpec op::PlaneMoments::Output(Specs inputs) const {
+  const TensorSpec& volume = inputs[0];
   Require(volume.type == DataType::kFp32 && volume.rank() == 5,
           "normalisation needs an FP32 volume, but has ", volume.type, volume.shape);
-  return std::make_shared<PlaneMoments>(machine, volume.shape);
+  return MomentsSpec(volume.shape);
 }
 
-OperatorPtr PlanNormFactor(const TensorSpec& volume, int64_t groups, float epsilon,
-                           NormFactor factor) {
-  Require(groups > 0 && volume.shape[4] % groups == 0, "the ", volume.shape[4],
-          " channels do not divide into ", groups, " groups");
-  return std::make_shared<NormFactors>(volume.shape, groups, epsilon, factor);
+OperatorPtr op::PlaneMoments::Choose(const Target& target, Specs inputs) const {
+  return std::make_shared<MomentsKernel>(target.machine, inputs[0].shape);
+}
+
+TensorSpec op::NormFactor::Output(Specs /*inputs*/) const {
+  Require(groups > 0 && volume[4] % groups == 0, "the ", volume[4], " channels do not divide into ",
+          groups, " groups");
+  return {DataType::kFp32, {volume[0], volume[4]}};
+}
+
+OperatorPtr op::NormFactor::Choose(const Target& /*target*/, Specs /*inputs*/) const {
+  return std::make_shared<FactorKernel>(volume, groups, epsilon, which);
 }
 
 }  // namespace cuboid

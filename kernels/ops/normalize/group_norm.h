@@ -6,18 +6,33 @@
 
 #include <cstdint>
 
-#include "kernels/ops/operator.h"
-#include "kernels/simd/isa.h"
+#include "kernels/ops/description.h"
 
 namespace cuboid {
 
-// Input: an FP32 volume. Output: sums and sums of squares in FP64, [N, D, parts of a plane, 2, C].
-OperatorPtr PlanPlaneMoments(const Machine& machine, const TensorSpec& volume);
+namespace op {
 
-enum class NormFactor { kScale, kShift };
+// Input: an FP32 volume. Output: sums and sums of squares in FP64, [N, D, parts of a plane, 2, C].
+struct PlaneMoments {
+  static constexpr std::string_view kKind = "PlaneMoments";
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+};
 
 // Input: the volume's plane moments. Output: FP32, [N, C].
-OperatorPtr PlanNormFactor(const TensorSpec& volume, int64_t groups, float epsilon,
-                           NormFactor factor);
+struct NormFactor {
+  static constexpr std::string_view kKind = "NormFactor";
+  enum class Which { kScale, kShift };
 
+  Shape volume;
+  int64_t groups = 1;
+  float epsilon = 0;
+  Which which = Which::kScale;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

@@ -9,9 +9,9 @@ namespace cuboid {
 namespace {
 
 template <typename T>
-class Softmax final : public AlongAxisOperator {
+class SoftmaxKernel final : public AlongAxisOperator {
  public:
-  Softmax(const TensorSpec& input, int axis)
+  SoftmaxKernel(const TensorSpec& input, int axis)
       : AlongAxisOperator(input, axis, input.type, input.shape.at(axis)) {}
 
   void Run(const RunArguments& arguments) const override {
@@ -75,9 +75,16 @@ class Softmax final : public AlongAxisOperator {
 
 }  // namespace
 
-OperatorPtr PlanSoftmax(const TensorSpec& input, int axis) {
-  return VisitFloatType(input.type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
-    return std::make_shared<Softmax<T>>(input, axis);
+TensorSpec op::Softmax::Output(Specs inputs) const {
+  Require(IsFloat(inputs[0].type), "only floating-point types are supported");
+  Require(axis >= 0 && axis < inputs[0].rank(), "the shape ", inputs[0].shape, " has no axis ",
+          axis);
+  return inputs[0];
+}
+
+OperatorPtr op::Softmax::Choose(const Target& /*target*/, Specs inputs) const {
+  return VisitFloatType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
+    return std::make_shared<SoftmaxKernel<T>>(inputs[0], axis);
   });
 }
 

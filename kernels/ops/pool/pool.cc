@@ -10,10 +10,10 @@
 namespace cuboid {
 namespace {
 
-class Pool : public StencilOperator {
+class PoolKernel : public StencilOperator {
  public:
-  Pool(const Machine& machine, const StencilGeometry& geometry, const TensorSpec& input,
-       const PoolOptions& options)
+  PoolKernel(const Machine& machine, const StencilGeometry& geometry, const TensorSpec& input,
+             const PoolOptions& options)
       : StencilOperator(
             machine, geometry, {input.type, geometry.OutputShape(input.shape[4])}, 1,
             static_cast<double>(geometry.taps()) * static_cast<double>(CeilDiv(input.shape[4], 8))),
@@ -66,14 +66,27 @@ class Pool : public StencilOperator {
   const ChannelwiseKernels& kernels_;
 };
 
+StencilGeometry GeometryOf(const TensorSpec& input, const PoolOptions& options) {
+  return StencilGeometry::Plan(input.shape, options.size, options.stencil, "window");
+}
+
 }  // namespace
 
-OperatorPtr PlanPool(const Machine& machine, const TensorSpec& input, const PoolOptions& options) {
+TensorSpec op::Pool::Output(Specs inputs) const {
+  const TensorSpec& input = inputs[0];
   Require(input.type == DataType::kFp32 || input.type == DataType::kFp64,
           "the input must be FP32 or FP64, but is ", input.type);
-  return std::make_shared<Pool>(
-      machine, StencilGeometry::Plan(input.shape, options.size, options.stencil, "window"), input,
-      options);
+  const StencilGeometry geometry = GeometryOf(input, options);
+  return {input.type, geometry.OutputShape(input.shape[4])};
+}
+
+OperatorPtr op::Pool::Choose(const Target& target, Specs inputs) const {
+  return std::make_shared<PoolKernel>(target.machine, GeometryOf(inputs[0], options), inputs[0],
+                                      options);
+}
+
+std::optional<AxisSource> op::Pool::Source(int axis, Specs inputs) const {
+  return StencilSource(GeometryOf(inputs[0], options), axis);
 }
 
 }  // namespace cuboid

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "kernels/base/tensor.h"
-#include "kernels/ops/operator.h"
+#include "kernels/ops/description.h"
 #include "kernels/ops/stencil/geometry.h"
-#include "kernels/simd/isa.h"
 
 namespace cuboid {
 
@@ -17,7 +16,17 @@ struct PoolOptions {
   bool count_include_pad = false;
 };
 
-// Input: a volume [N, D, H, W, C] in FP32 or FP64. The maximum passes NaN on.
-OperatorPtr PlanPool(const Machine& machine, const TensorSpec& input, const PoolOptions& options);
+namespace op {
 
+// Input: a volume [N, D, H, W, C] in FP32 or FP64. The maximum passes NaN on.
+struct Pool {
+  static constexpr std::string_view kKind = "Pool";
+  PoolOptions options;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+  std::optional<AxisSource> Source(int axis, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

@@ -17,9 +17,9 @@ TensorSpec LabelSpec(Shape shape) {
   return {type, std::move(shape)};
 }
 
-class ChannelArgMax : public PlanewiseOperator {
+class ChannelArgMaxKernel : public PlanewiseOperator {
  public:
-  ChannelArgMax(const Machine& machine, const Shape& input)
+  ChannelArgMaxKernel(const Machine& machine, const Shape& input)
       : PlanewiseOperator(LabelSpec(input)),
         input_(input),
         kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
@@ -47,12 +47,17 @@ class ChannelArgMax : public PlanewiseOperator {
 
 }  // namespace
 
-OperatorPtr PlanChannelArgMax(const Machine& machine, const TensorSpec& input) {
+TensorSpec op::ChannelArgMax::Output(Specs inputs) const {
+  const TensorSpec& input = inputs[0];
   Require(input.type == DataType::kFp32 && input.rank() > 0 && input.shape.back() > 0 &&
               input.shape.back() <= kMaxClasses,
           "argmax needs FP32 scores for 1 to ", kMaxClasses, " classes, but has ", input.type,
           input.shape);
-  return std::make_shared<ChannelArgMax>(machine, input.shape);
+  return LabelSpec(input.shape);
+}
+
+OperatorPtr op::ChannelArgMax::Choose(const Target& target, Specs inputs) const {
+  return std::make_shared<ChannelArgMaxKernel>(target.machine, inputs[0].shape);
 }
 
 }  // namespace cuboid

@@ -1,11 +1,20 @@
-// Turns class scores into labels. See AddChannelArgMax in graph/layers.h.
+// Turns class scores into labels.
 #pragma once
 
-#include "kernels/ops/operator.h"
-#include "kernels/simd/isa.h"
+#include "kernels/ops/description.h"
 
 namespace cuboid {
 
-OperatorPtr PlanChannelArgMax(const Machine& machine, const TensorSpec& input);
+namespace op {
 
+// The index of the first largest of an FP32 tensor's channels (the first NaN, if there is one), as
+// a single channel of UINT8, or of UINT16 above 256 channels.
+struct ChannelArgMax {
+  static constexpr std::string_view kKind = "ChannelArgMax";
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

@@ -11,9 +11,9 @@ namespace cuboid {
 namespace {
 
 template <typename T>
-class Reduce final : public AlongAxisOperator {
+class ReduceKernel final : public AlongAxisOperator {
  public:
-  Reduce(const TensorSpec& input, int axis, Reduction reduction)
+  ReduceKernel(const TensorSpec& input, int axis, Reduction reduction)
       : AlongAxisOperator(input, axis, input.type, 1), reduction_(reduction) {}
 
   void Run(const RunArguments& arguments) const override {
@@ -52,12 +52,10 @@ class Reduce final : public AlongAxisOperator {
 };
 
 template <typename T>
-class ArgMax final : public AlongAxisOperator {
+class ArgMaxKernel final : public AlongAxisOperator {
  public:
-  ArgMax(const TensorSpec& input, int axis, bool last)
-      : AlongAxisOperator(input, axis, DataType::kInt64, 1), last_(last) {
-    Require(length() > 0, "an empty axis has no largest element");
-  }
+  ArgMaxKernel(const TensorSpec& input, int axis, bool last)
+      : AlongAxisOperator(input, axis, DataType::kInt64, 1), last_(last) {}
 
   void Run(const RunArguments& arguments) const override {
     const auto beats = [](T a, T b) { return !scalar::IsNan(b) && !(a <= b); };
@@ -82,16 +80,27 @@ class ArgMax final : public AlongAxisOperator {
 
 }  // namespace
 
-OperatorPtr PlanReduce(const TensorSpec& input, int axis, Reduction reduction) {
-  Require(reduction != Reduction::kMean || IsFloat(input.type), "there is no mean in ", input.type);
-  return VisitComputeType(input.type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
-    return std::make_shared<Reduce<T>>(input, axis, reduction);
+TensorSpec op::Reduce::Output(Specs inputs) const {
+  const DataType type = inputs[0].type;
+  Require(reduction != Reduction::kMean || IsFloat(type), "there is no mean in ", type);
+  return WithLength(inputs[0], axis, 1);
+}
+
+OperatorPtr op::Reduce::Choose(const Target& /*target*/, Specs inputs) const {
+  return VisitComputeType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
+    return std::make_shared<ReduceKernel<T>>(inputs[0], axis, reduction);
   });
 }
 
-OperatorPtr PlanArgMax(const TensorSpec& input, int axis, bool last) {
-  return VisitComputeType(input.type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
-    return std::make_shared<ArgMax<T>>(input, axis, last);
+TensorSpec op::ArgMax::Output(Specs inputs) const {
+  TensorSpec output = WithLength({DataType::kInt64, inputs[0].shape}, axis, 1);
+  Require(inputs[0].shape[axis] > 0, "an empty axis has no largest element");
+  return output;
+}
+
+OperatorPtr op::ArgMax::Choose(const Target& /*target*/, Specs inputs) const {
+  return VisitComputeType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
+    return std::make_shared<ArgMaxKernel<T>>(inputs[0], axis, last);
   });
 }
 

@@ -81,9 +81,10 @@ class Filter {
 };
 
 template <typename T>
-class Interpolate final : public AlongAxisOperator {
+class InterpolateKernel final : public AlongAxisOperator {
  public:
-  Interpolate(const TensorSpec& input, int axis, const ResizeAxis& resize, const Filter& filter)
+  InterpolateKernel(const TensorSpec& input, int axis, const ResizeAxis& resize,
+                    const Filter& filter)
       : AlongAxisOperator(input, axis, input.type, resize.output),
         filter_(filter),
         size_(resize.output),
@@ -222,16 +223,25 @@ AxisMap NearestMap(const ResizeAxis& axis, Rounding rounding) {
     return static_cast<int64_t>(
         std::clamp(std::floor(position + bias), 0.0, static_cast<double>(axis.input - 1)));
   };
-  return {axis.output, source, axis.crop_begin <= axis.crop_end};
+  return {axis.output, source, axis.crop_begin <= axis.crop_end, axis.Position(0),
+          axis.Position(1) - axis.Position(0)};
 }
 
-OperatorPtr PlanInterpolate(const TensorSpec& input, int axis, const ResizeAxis& resize,
-                            const Interpolation& interpolation) {
+TensorSpec op::Interpolate::Output(Specs inputs) const {
   RequireUsable(resize);
+  return WithLength(inputs[0], axis, resize.output);
+}
+
+OperatorPtr op::Interpolate::Choose(const Target& /*target*/, Specs inputs) const {
   const Filter filter(resize, interpolation);
-  return VisitFloatType(input.type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
-    return std::make_shared<Interpolate<T>>(input, axis, resize, filter);
+  return VisitFloatType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
+    return std::make_shared<InterpolateKernel<T>>(inputs[0], axis, resize, filter);
   });
+}
+
+std::optional<AxisSource> op::Interpolate::Source(int along, Specs /*inputs*/) const {
+  if (along != axis) return std::nullopt;
+  return AxisSource{axis, resize.Position(0), resize.Position(1) - resize.Position(0)};
 }
 
 }  // namespace cuboid

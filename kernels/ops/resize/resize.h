@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "kernels/base/tensor.h"
+#include "kernels/ops/description.h"
 #include "kernels/ops/index/remap.h"
-#include "kernels/ops/operator.h"
 
 namespace cuboid {
 
@@ -48,8 +48,19 @@ struct Interpolation {
   double fill = 0;
 };
 
-// Linear or cubic interpolation of FP32 or FP64. A volume streams along its depth.
-OperatorPtr PlanInterpolate(const TensorSpec& input, int axis, const ResizeAxis& resize,
-                            const Interpolation& interpolation);
+namespace op {
 
+// Linear or cubic interpolation of FP32 or FP64. A volume streams along its depth.
+struct Interpolate {
+  static constexpr std::string_view kKind = "Interpolate";
+  int axis = 0;
+  ResizeAxis resize;
+  Interpolation interpolation;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+  std::optional<AxisSource> Source(int along, Specs inputs) const;
+};
+
+}  // namespace op
 }  // namespace cuboid

@@ -17,6 +17,16 @@ constexpr double kSlowVoxelCycles = 1e5;
 
 }  // namespace
 
+std::optional<AxisSource> StencilSource(const StencilGeometry& geometry, int axis) {
+  if (axis < 1 || axis > 3) return std::nullopt;
+  const StencilAxis& along = geometry.axes[axis - 1];
+  const double centre =
+      static_cast<double>(along.span() - 1) / 2 - static_cast<double>(along.pad_before);
+  const auto stride = static_cast<double>(along.stride);
+  if (along.transposed) return AxisSource{axis, -centre / stride, 1 / stride};
+  return AxisSource{axis, centre, stride};
+}
+
 StencilOperator::StencilOperator(const Machine& machine, const StencilGeometry& geometry,
                                  TensorSpec output, int64_t parts, double voxel_cost)
     : Operator(std::move(output)),

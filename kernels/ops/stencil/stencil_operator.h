@@ -7,12 +7,15 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/ops/operator.h"
+#include "kernels/ops/description.h"
 #include "kernels/ops/stencil/axis_taps.h"
 #include "kernels/ops/stencil/geometry.h"
 #include "kernels/simd/stencil.h"
 
 namespace cuboid {
+
+// Each output lies at the centre of its stencil. When transposed, each input does.
+std::optional<AxisSource> StencilSource(const StencilGeometry& geometry, int axis);
 
 struct StencilBlock {
   int64_t plane = 0;

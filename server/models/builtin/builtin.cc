@@ -12,7 +12,7 @@ namespace {
 
 struct Entry {
   std::string_view name;
-  PlanPtr (*plan)(const Call& call);
+  Graph (*describe)(const CheckedRequest& checked);
   bool takes_weights = false;
 };
 
@@ -39,9 +39,9 @@ class BuiltinModel final : public Model {
 
   const ModelDescription& description() const override { return description_; }
 
-  PlanPtr PlanFor(const PlanRequest& request, const Team& /*team*/) const override {
+  Graph GraphFor(const PlanRequest& request, const Team& /*team*/) const override {
     CheckNames(request);
-    return entry_.plan({entry_.name, machine_, request});
+    return entry_.describe({entry_.name, machine_, request});
   }
 
  private:
@@ -71,14 +71,14 @@ class BuiltinModel final : public Model {
 
 }  // namespace
 
-std::optional<TensorSpec> Call::Find(std::string_view input) const {
+std::optional<TensorSpec> CheckedRequest::Find(std::string_view input) const {
   for (const RequestInput& given : request.inputs) {
     if (given.name == input) return given.spec;
   }
   return std::nullopt;
 }
 
-TensorSpec Call::Input(std::string_view input) const { return Find(input).value(); }
+TensorSpec CheckedRequest::Input(std::string_view input) const { return Find(input).value(); }
 
 Format ReadFormat(const ParameterReader& parameters, std::string_view name,
                   std::optional<Format> usual) {

@@ -1,4 +1,4 @@
-// Each built-in operator is a function from a checked request to a plan, and a line in builtin.cc.
+// Each built-in operator is a function from a checked request to a graph, and a line in builtin.cc.
 #pragma once
 
 #include <optional>
@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/base/layout.h"
-#include "kernels/graph/plan.h"
+#include "kernels/graph/graph.h"
 #include "kernels/simd/isa.h"
 #include "server/models/model.h"
 #include "server/models/parameters.h"
@@ -14,7 +14,7 @@
 namespace cuboid::builtin {
 
 // A request with the inputs that its operator requires, and no others.
-struct Call {
+struct CheckedRequest {
   std::string_view name;
   const Machine& machine;
   const PlanRequest& request;
@@ -31,13 +31,13 @@ struct Call {
 Format ReadFormat(const ParameterReader& parameters, std::string_view name,
                   std::optional<Format> usual = std::nullopt);
 
-PlanPtr Conv3d(const Call& call);
-PlanPtr Conv3dTranspose(const Call& call);
-PlanPtr MaxPool3d(const Call& call);
-PlanPtr AvgPool3d(const Call& call);
-PlanPtr Transpose(const Call& call);
-PlanPtr SpaceToBatch(const Call& call);
-PlanPtr BatchToSpace(const Call& call);
-PlanPtr ConvertLayout(const Call& call);
+Graph Conv3d(const CheckedRequest& checked);
+Graph Conv3dTranspose(const CheckedRequest& checked);
+Graph MaxPool3d(const CheckedRequest& checked);
+Graph AvgPool3d(const CheckedRequest& checked);
+Graph Transpose(const CheckedRequest& checked);
+Graph SpaceToBatch(const CheckedRequest& checked);
+Graph BatchToSpace(const CheckedRequest& checked);
+Graph ConvertLayout(const CheckedRequest& checked);
 
 }  // namespace cuboid::builtin

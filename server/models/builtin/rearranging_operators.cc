@@ -8,8 +8,8 @@
 namespace cuboid::builtin {
 namespace {
 
-PlanPtr Move(const Call& call, Rearrangement rearrangement) {
-  return PlanRearrangement(call.machine, std::move(rearrangement), call.request.options);
+Graph Rearrange(const CheckedRequest& checked, Rearrangement rearrangement) {
+  return RearrangementGraph(checked.machine, std::move(rearrangement));
 }
 
 Shape ReadBlockShape(const ParameterReader& parameters) {
@@ -20,30 +20,32 @@ Shape ReadBlockShape(const ParameterReader& parameters) {
 
 }  // namespace
 
-PlanPtr Transpose(const Call& call) {
-  return Move(call, Transposition(call.Input(), call.Read({"perm"}).Integers("perm")));
+Graph Transpose(const CheckedRequest& checked) {
+  return Rearrange(checked,
+                   Transposition(checked.Input(), checked.Read({"perm"}).Integers("perm")));
 }
 
-PlanPtr SpaceToBatch(const Call& call) {
-  const ParameterReader parameters = call.Read({"block_shape", "paddings", "pad_value"});
-  return Move(call, cuboid::SpaceToBatch(call.Input(), ReadBlockShape(parameters),
-                                         parameters.Integers("paddings").value_or(Shape{}),
-                                         parameters.ExactNumber("pad_value").value_or(Scalar{})));
+Graph SpaceToBatch(const CheckedRequest& checked) {
+  const ParameterReader parameters = checked.Read({"block_shape", "paddings", "pad_value"});
+  return Rearrange(checked,
+                   cuboid::SpaceToBatch(checked.Input(), ReadBlockShape(parameters),
+                                        parameters.Integers("paddings").value_or(Shape{}),
+                                        parameters.ExactNumber("pad_value").value_or(Scalar{})));
 }
 
-PlanPtr BatchToSpace(const Call& call) {
-  const ParameterReader parameters = call.Read({"block_shape", "crops"});
-  return Move(call, cuboid::BatchToSpace(call.Input(), ReadBlockShape(parameters),
-                                         parameters.Integers("crops").value_or(Shape{})));
+Graph BatchToSpace(const CheckedRequest& checked) {
+  const ParameterReader parameters = checked.Read({"block_shape", "crops"});
+  return Rearrange(checked, cuboid::BatchToSpace(checked.Input(), ReadBlockShape(parameters),
+                                                 parameters.Integers("crops").value_or(Shape{})));
 }
 
-PlanPtr ConvertLayout(const Call& call) {
-  const ParameterReader parameters = call.Read({"from", "to", "vector_width"});
+Graph ConvertLayout(const CheckedRequest& checked) {
+  const ParameterReader parameters = checked.Read({"from", "to", "vector_width"});
   const Format from = ReadFormat(parameters, "from");
   const Format to = ReadFormat(parameters, "to");
   const int64_t vector_width = parameters.Integer("vector_width").value_or(4);
   if (vector_width < 1) parameters.Refuse("vector_width", "positive");
-  return Move(call, LayoutConversion(call.Input(), from, to, vector_width));
+  return Rearrange(checked, LayoutConversion(checked.Input(), from, to, vector_width));
 }
 
 }  // namespace cuboid::builtin

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 
-#include "kernels/graph/compile.h"
 #include "kernels/graph/single_layer.h"
 #include "server/models/builtin/operators.h"
 
@@ -26,12 +25,12 @@ Padding ReadPadding(const ParameterReader& parameters, std::string_view usual) {
   return {.before = {pairs[0], pairs[2], pairs[4]}, .after = {pairs[1], pairs[3], pairs[5]}};
 }
 
-PlanPtr Conv(const Call& call, bool transposed) {
+Graph Conv(const CheckedRequest& checked, bool transposed) {
   using Algorithm = ConvOptions::Algorithm;
   std::vector<std::string_view> known = {"strides",     "dilations",     "padding",    "groups",
                                          "data_format", "filter_format", "activation", "algorithm"};
   if (transposed) known.emplace_back("output_padding");
-  const ParameterReader parameters = call.Read(known);
+  const ParameterReader parameters = checked.Read(known);
 
   ConvLayer layer;
   layer.options.stencil = {
@@ -51,16 +50,15 @@ PlanPtr Conv(const Call& call, bool transposed) {
       parameters.Choice<bool>("activation", {{"none", false}, {"relu", true}}).value_or(false);
 
   std::optional<ConstTensorView> bias;
-  if (const std::optional<TensorSpec> spec = call.Find("bias")) bias = {*spec};
-  return Compile(ConvGraph(call.machine, call.Input(), {call.Input("filter")}, bias, layer),
-                 call.request.options);
+  if (const std::optional<TensorSpec> spec = checked.Find("bias")) bias = {*spec};
+  return ConvGraph(checked.machine, checked.Input(), {checked.Input("filter")}, bias, layer);
 }
 
-PlanPtr Pool(const Call& call, PoolOptions::Kind kind) {
+Graph Pool(const CheckedRequest& checked, PoolOptions::Kind kind) {
   std::vector<std::string_view> known = {"window", "strides", "padding", "ceil_mode",
                                          "data_format"};
   if (kind == PoolOptions::Kind::kAverage) known.emplace_back("count_include_pad");
-  const ParameterReader parameters = call.Read(known);
+  const ParameterReader parameters = checked.Read(known);
 
   const std::optional<Axes3> size = parameters.ThreeAxes("window");
   if (!size) parameters.Refuse("window", "given, such as 2,2,2");
@@ -72,14 +70,16 @@ PlanPtr Pool(const Call& call, PoolOptions::Kind kind) {
                   .ceil_mode = parameters.Flag("ceil_mode").value_or(false)},
       .count_include_pad = parameters.Flag("count_include_pad").value_or(false)};
   const Format format = ReadFormat(parameters, "data_format", Format::kNhwc);
-  return Compile(PoolGraph(call.machine, call.Input(), options, format), call.request.options);
+  return PoolGraph(checked.machine, checked.Input(), options, format);
 }
 
 }  // namespace
 
-PlanPtr Conv3d(const Call& call) { return Conv(call, false); }
-PlanPtr Conv3dTranspose(const Call& call) { return Conv(call, true); }
-PlanPtr MaxPool3d(const Call& call) { return Pool(call, PoolOptions::Kind::kMax); }
-PlanPtr AvgPool3d(const Call& call) { return Pool(call, PoolOptions::Kind::kAverage); }
+Graph Conv3d(const CheckedRequest& checked) { return Conv(checked, false); }
+Graph Conv3dTranspose(const CheckedRequest& checked) { return Conv(checked, true); }
+Graph MaxPool3d(const CheckedRequest& checked) { return Pool(checked, PoolOptions::Kind::kMax); }
+Graph AvgPool3d(const CheckedRequest& checked) {
+  return Pool(checked, PoolOptions::Kind::kAverage);
+}
 
 }  // namespace cuboid::builtin

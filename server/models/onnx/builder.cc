@@ -128,8 +128,7 @@ ValueId Builder::Reorder(ValueId id, const Shape& shape, const AxisOrder& from,
   const auto [entry, is_new] = permuted_.try_emplace({id, stored, permutation});
   if (is_new) {
     const ValueId input = graph_.AddReshape(id, stored);
-    entry->second =
-        graph_.Add(PlanPermute(graph_.machine(), graph_.spec(input), permutation), {input});
+    entry->second = graph_.Add(op::Transpose{permutation}, {input});
   }
   return entry->second;
 }
@@ -179,7 +178,7 @@ Value Builder::Cast(const Value& value, DataType type) {
   Value result = value;
   // Weights may be held in a wider type than their own.
   const TensorSpec held = graph_.spec(value.id);
-  if (held.type != type) result.id = graph_.Add(PlanCast(held, type), {value.id});
+  if (held.type != type) result.id = graph_.Add(op::Cast{type}, {value.id});
   result.type = type;
   return result;
 }
@@ -193,7 +192,8 @@ Value Builder::Remap(const Value& value, const std::vector<AxisMap>& maps,
   std::vector<AxisMap> stored;
   for (const int axis : settled.order) stored.push_back(maps[axis]);
   const ValueId id = Arranged(settled, settled.order);
-  return Wrap(graph_.Add(PlanRemap(graph_.spec(id), std::move(stored), fill), {id}), settled.order);
+  return Wrap(graph_.Add(op::Remap{std::move(stored), {fill.begin(), fill.end()}}, {id}),
+              settled.order);
 }
 
 Value Builder::Expand(const Value& value, const Shape& shape) {
@@ -236,13 +236,11 @@ Value Builder::Apply(Function function, const std::vector<Value>& operands) {
   const int rank = lift ? 5 : static_cast<int>(shape.size());
   const AxisOrder order = LeadingOrder(lifted, rank);
   std::vector<ValueId> ids;
-  std::vector<TensorSpec> specs;
   for (const Value& operand : lifted) {
     const Value arranged = Wrap(Arranged(Align(operand, rank), order), order);
     ids.push_back(Cast(arranged, ComputeType(type)).id);
-    specs.push_back(graph_.spec(ids.back()));
   }
-  return Reshape(Cast(Wrap(graph_.Add(PlanElementwise(function, specs), ids), order), type), shape);
+  return Reshape(Cast(Wrap(graph_.Add(op::Elementwise{function}, ids), order), type), shape);
 }
 
 }  // namespace cuboid::importer

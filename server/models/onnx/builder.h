@@ -86,12 +86,13 @@ class Builder {
   // Broadcasts operands of one type, and computes in its ComputeType.
   Value Apply(Function function, const std::vector<Value>& operands);
 
-  // Adds the operator that plan(stored spec, stored axis) gives.
-  template <typename Planner>
-  Value AlongAxis(const Value& value, int axis, const Planner& plan) {
+  // Adds a node of a kind that works along one axis. Its `axis` is that of `value`.
+  template <typename Attributes>
+  Value AlongAxis(const Value& value, Attributes attributes) {
     const Value settled = Settled(value);
-    const ValueId id = Arranged(settled, settled.order);
-    return Wrap(graph_.Add(plan(graph_.spec(id), settled.StoredAxis(axis)), {id}), settled.order);
+    attributes.axis = settled.StoredAxis(attributes.axis);
+    return Wrap(graph_.Add(std::move(attributes), {Arranged(settled, settled.order)}),
+                settled.order);
   }
 
   // The layout to compute a result of this rank in: that of the largest operand which has one.

@@ -6,9 +6,10 @@
 #include <set>
 #include <utility>
 
-#include "kernels/graph/layers.h"
 #include "kernels/ops/loops/tiles.h"
+#include "kernels/ops/reduce/channel_argmax.h"
 #include "kernels/ops/reduce/reduce.h"
+#include "server/models/onnx/channel_axis.h"
 #include "server/models/onnx/rules.h"
 
 namespace cuboid::importer {
@@ -35,17 +36,20 @@ const NetworkPort& FindPort(const std::vector<NetworkPort>& ports, const std::st
   Fail(StatusCode::kInvalidArgument, "the model has no ", role, " '", name, "'; it has ", names);
 }
 
-std::string FixedSizeAdvice(const Shape& given, const Shape& fitting) {
-  if (given.size() != fitting.size() || given.size() < 3 || given[1] != fitting[1]) return "";
+std::string FixedSizeAdvice(const Shape& given, const Shape& fitting, bool channels_last) {
+  if (given.size() != fitting.size() || given.size() < 3) return "";
+  const size_t channels = channels_last ? given.size() - 1 : 1;
+  if (given[channels] != fitting[channels]) return "";
   if (given[0] != fitting[0]) return "; export the model with dynamic axes to lift that";
-  const std::string window =
-      given.size() == 5
-          ? StrCat(", set the parameter window to ", fitting[2], ",", fitting[3], ",", fitting[4])
-          : "";
+  const size_t depth = channels_last ? 1 : 2;
+  const std::string window = given.size() == 5
+                                 ? StrCat(", set the parameter window to ", fitting[depth], ",",
+                                          fitting[depth + 1], ",", fitting[depth + 2])
+                                 : "";
   return StrCat("; pad or crop it", window, ", or export the model with dynamic axes");
 }
 
-void RequireFits(const NetworkPort& port, const TensorSpec& spec) {
+void RequireFits(const Network& network, const NetworkPort& port, const TensorSpec& spec) {
   Require(spec.type == port.type, "the input '", port.name, "' is ", spec.type, ", but must be ",
           port.type);
   RequireRank(spec.shape);
@@ -59,7 +63,7 @@ void RequireFits(const NetworkPort& port, const TensorSpec& spec) {
   Fail(StatusCode::kInvalidArgument, "the input '", port.name, "' has the shape ", spec.shape,
        ", but the model takes ", declared,
        std::count(declared.begin(), declared.end(), -1) > 0 ? ", where -1 is any size" : "",
-       FixedSizeAdvice(spec.shape, fitting));
+       FixedSizeAdvice(spec.shape, fitting, HasChannelsLast(network, port.name)));
 }
 
 // Halving an odd side and doubling it again gives another size than the skip connection has.
@@ -101,13 +105,23 @@ Value ChannelArgMax(Builder& builder, const Value& scores) {
   Require(scores.shape[1] <= 1 << 16, "the parameter argmax takes at most 65536 channels, not ",
           scores.shape[1]);
   if (scores.type == DataType::kFp32 && HasSpatialAxes(scores.rank())) {
-    return builder.WrapVolume(AddChannelArgMax(builder.graph(), builder.Volume(scores)),
+    return builder.WrapVolume(builder.graph().Add(op::ChannelArgMax{}, {builder.Volume(scores)}),
                               scores.rank());
   }
-  const Value best = builder.AlongAxis(
-      builder.Cast(scores, ComputeType(scores.type)), 1,
-      [](const TensorSpec& spec, int axis) { return PlanArgMax(spec, axis, /*last=*/false); });
+  const Value best =
+      builder.AlongAxis(builder.Cast(scores, ComputeType(scores.type)), op::ArgMax{1});
   return builder.Cast(best, scores.shape[1] > 256 ? DataType::kUint16 : DataType::kUint8);
+}
+
+int ChannelAxis(const Network& network, const std::string& output, int rank) {
+  return rank > 2 && HasChannelsLast(network, output) ? rank - 1 : 1;
+}
+
+Value Labels(Builder& builder, const Value& scores, int channel_axis) {
+  if (channel_axis == 1) return ChannelArgMax(builder, scores);
+  const AxisOrder to_last = ChannelsLast(scores.rank());
+  return builder.Transpose(ChannelArgMax(builder, builder.Transpose(scores, InverseOrder(to_last))),
+                           to_last);
 }
 
 class Lowering {
@@ -117,7 +131,7 @@ class Lowering {
   void AddInputs(const std::vector<RequestInput>& inputs) {
     const std::vector<std::string> deciding = ShapeDecidingInputs(network_);
     for (const RequestInput& input : inputs) {
-      RequireFits(FindPort(network_.inputs, input.name, "input"), input.spec);
+      RequireFits(network_, FindPort(network_.inputs, input.name, "input"), input.spec);
       Value value = AddPort(input);
       if (std::count(deciding.begin(), deciding.end(), input.name) > 0) value = ByValue(input);
       Require(values_.emplace(input.name, value).second, "the input '", input.name,
@@ -141,10 +155,12 @@ class Lowering {
 
   TensorSpec SpecOf(const std::string& name) { return {Find(name).type, Find(name).shape}; }
 
-  void AddOutput(const std::string& name, bool argmax) {
+  // With `channel_axis`, the output is the index of the best score along that axis.
+  void AddOutput(const std::string& name, std::optional<int> channel_axis) {
+    builder_.graph().NameNextNodes(name);
     InContext(StrCat("output '", name, "'"), [&] {
       const Value value =
-          builder_.Settled(argmax ? ChannelArgMax(builder_, Find(name)) : Find(name));
+          builder_.Settled(channel_axis ? Labels(builder_, Find(name), *channel_axis) : Find(name));
       // The port gives it its shape. A reshape in the graph would wait for all of its planes.
       builder_.graph().AddOutput(name, builder_.Sequenced(value, value.order), value.shape,
                                  value.order);
@@ -182,6 +198,7 @@ class Lowering {
   }
 
   void AddNode(const NetworkNode& node) {
+    builder_.graph().NameNextNodes(node.name);
     Call call = {builder_, node, network_.opset};
     for (const std::string& name : node.inputs) {
       call.inputs.push_back(name.empty() ? std::nullopt : std::optional(Find(name)));
@@ -225,20 +242,22 @@ std::vector<std::string> ShapeDecidingInputs(const Network& network) {
   return inputs;
 }
 
-std::string WhyNotScores(const std::string& name, const TensorSpec& output,
+std::string WhyNotScores(const Network& network, const std::string& name, const TensorSpec& output,
                          const std::vector<RequestInput>& inputs) {
   const Shape& shape = output.shape;
+  const int channel_axis = ChannelAxis(network, name, output.rank());
   const auto has_its_voxels = [&](const RequestInput& input) {
     const Shape& volume = input.spec.shape;
-    return volume.size() == 5 &&
-           std::equal(shape.begin() + 1, shape.end(), volume.begin() + 2, volume.end());
+    const int first = channel_axis == 1 ? 2 : 1;
+    return volume.size() == 5 && std::equal(shape.begin() + 1, shape.end(), volume.begin() + first,
+                                            volume.begin() + first + 3);
   };
   std::string_view reason;
   if (!IsFloat(output.type)) {
     reason = "holds labels already; leave argmax out";
   } else if (shape.size() < 2 || std::any_of(inputs.begin(), inputs.end(), has_its_voxels)) {
     reason = "has no channel axis; leave argmax out";
-  } else if (shape[1] < 2) {
+  } else if (shape[channel_axis] < 2) {
     reason =
         "has no second channel, so every label would be 0; leave argmax out, and compare "
         "the result with a threshold";
@@ -265,9 +284,12 @@ void Lower(const Network& network, const std::vector<RequestInput>& inputs,
   std::string refusal;
   bool any_scores = false;
   for (const std::string& name : outputs) {
-    refusal = WhyNotScores(name, lowering.SpecOf(name), inputs);
+    const TensorSpec spec = lowering.SpecOf(name);
+    const int channel_axis = ChannelAxis(network, name, spec.rank());
+    refusal = WhyNotScores(network, name, spec, inputs);
     any_scores = any_scores || refusal.empty();
-    lowering.AddOutput(name, argmax && refusal.empty());
+    lowering.AddOutput(name,
+                       argmax && refusal.empty() ? std::optional(channel_axis) : std::nullopt);
   }
   Require(!argmax || any_scores, refusal);
 }

@@ -14,7 +14,7 @@ namespace cuboid::importer {
 std::vector<std::string> ShapeDecidingInputs(const Network& network);
 
 // Why the parameter argmax makes no sense for an output, as a message. Empty if it does.
-std::string WhyNotScores(const std::string& name, const TensorSpec& output,
+std::string WhyNotScores(const Network& network, const std::string& name, const TensorSpec& output,
                          const std::vector<RequestInput>& inputs);
 
 // Adds the network to an empty graph, with a port for each of `inputs` and `outputs`, of which

@@ -233,8 +233,7 @@ Value Product(Builder& builder, const Value& a, const Value& b, bool transpose_b
   const ValueId left = builder.Plain(builder.Cast(Align(a, 2), type));
   const ValueId right = builder.Plain(builder.Cast(Align(b, 2), type));
   Graph& graph = builder.graph();
-  const ValueId id = graph.Add(
-      PlanMatMul(graph.spec(left), graph.spec(right), transpose_b || b.rank() == 1), {left, right});
+  const ValueId id = graph.Add(op::MatMul{transpose_b || b.rank() == 1}, {left, right});
   const Value product = builder.Wrap(id, IdentityOrder(graph.spec(id).shape.size()));
   Shape shape = product.shape;
   if (a.rank() == 1) shape.erase(shape.end() - 2);

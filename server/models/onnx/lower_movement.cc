@@ -206,10 +206,9 @@ Values Gather(const Call& call) {
     shape.erase(shape.begin() + axis);
     return {Reshape(Part(builder, x, axis, Bound(index, length, 0, length), 1), shape)};
   }
-  const OperatorPtr gather = PlanGather({x.type, x.shape}, indices.shape, axis);
   const ValueId id = builder.graph().Add(
-      gather, {builder.Plain(x), builder.Plain(builder.Cast(indices, DataType::kInt64))});
-  return {builder.Wrap(id, IdentityOrder(gather->output().shape.size()))};
+      op::Gather{axis}, {builder.Plain(x), builder.Plain(builder.Cast(indices, DataType::kInt64))});
+  return {builder.Wrap(id, IdentityOrder(builder.graph().spec(id).shape.size()))};
 }
 
 Values Concat(const Call& call) {

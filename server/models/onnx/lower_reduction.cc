@@ -33,9 +33,7 @@ Value ReduceAxes(Builder& builder, const Value& x, AxisOrder axes, Reduction red
             [&](int a, int b) { return result.StoredAxis(a) > result.StoredAxis(b); });
   for (const int axis : axes) {
     if (x.shape[axis] == 1) continue;
-    result = builder.AlongAxis(result, axis, [=](const TensorSpec& spec, int stored) {
-      return PlanReduce(spec, stored, reduction);
-    });
+    result = builder.AlongAxis(result, op::Reduce{axis, reduction});
   }
   return builder.Cast(result, x.type);
 }
@@ -74,10 +72,8 @@ Values GlobalPool(const Call& call) {
 
 Values ArgMax(const Call& call) {
   const int axis = AxisOf(call.Get<int64_t>("axis"), call[0].rank());
-  const Value result = call.builder.AlongAxis(
-      Widened(call.builder, call[0]), axis, [&](const TensorSpec& spec, int stored) {
-        return PlanArgMax(spec, stored, call.Flag("select_last_index"));
-      });
+  const Value result = call.builder.AlongAxis(Widened(call.builder, call[0]),
+                                              op::ArgMax{axis, call.Flag("select_last_index")});
   return {call.Flag("keepdims", true) ? result : WithoutAxes(result, {axis})};
 }
 
@@ -92,7 +88,7 @@ Values Softmax(const Call& call) {
     shape.push_back(ElementCount(std::span(x.shape).subspan(axis)));
   }
   const Value result =
-      call.builder.AlongAxis(Widened(call.builder, Reshape(x, shape)), axis, PlanSoftmax);
+      call.builder.AlongAxis(Widened(call.builder, Reshape(x, shape)), op::Softmax{axis});
   return {Reshape(call.builder.Cast(result, x.type), x.shape)};
 }
 

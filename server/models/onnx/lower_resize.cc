@@ -109,9 +109,7 @@ Values Resize(const Call& call) {
   std::reverse(grows, turns.end());
   for (const int axis : turns) {
     if (axes[axis].IsIdentity()) continue;
-    result = builder.AlongAxis(result, axis, [&](const TensorSpec& spec, int stored) {
-      return PlanInterpolate(spec, stored, axes[axis], interpolation);
-    });
+    result = builder.AlongAxis(result, op::Interpolate{axis, axes[axis], interpolation});
   }
   return {builder.Cast(result, x.type)};
 }

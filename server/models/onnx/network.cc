@@ -94,7 +94,7 @@ bool Widens(const NetworkNode& node, size_t input) {
 ConstantPtr Widened(const ConstantPtr& tensor) {
   Graph graph(Machine::Host());
   const ValueId narrow = graph.AddConstant(tensor);
-  return graph.constant(graph.Add(PlanCast(tensor->spec(), DataType::kFp32), {narrow}));
+  return graph.constant(graph.Add(op::Cast{DataType::kFp32}, {narrow}));
 }
 
 // The nodes' places in the file, each after the nodes whose outputs it reads. Converters often

@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <utility>
 
 #include "kernels/base/status.h"
 #include "kernels/graph/compile.h"
-#include "kernels/graph/windows/sliding_window.h"
+#include "kernels/graph/grid.h"
+#include "server/models/onnx/builder.h"
+#include "server/models/onnx/channel_axis.h"
 #include "server/models/onnx/lower.h"
 #include "server/models/onnx/network.h"
+#include "server/models/onnx/windowed.h"
 #include "server/models/parameters.h"
 
 namespace cuboid {
@@ -19,29 +23,6 @@ using importer::NetworkPort;
 
 TensorSignature SignatureOf(const NetworkPort& port) {
   return {port.name, {port.type, port.shape.value_or(Shape{-1})}};
-}
-
-std::optional<SlidingWindowOptions> ReadWindows(const ParameterReader& parameters) {
-  using Blend = SlidingWindowOptions::Blend;
-  using Rule = SlidingWindowOptions::Rule;
-  const std::optional<Axes3> window = parameters.ThreeAxes("window");
-  if (!window) {
-    for (const char* name : {"overlap", "blend", "window_rule", "mirror"}) {
-      if (parameters.Has(name)) parameters.Refuse(name, "given with the parameter window");
-    }
-    return std::nullopt;
-  }
-  SlidingWindowOptions options = {*window};
-  options.overlap = parameters.Number("overlap").value_or(options.overlap);
-  options.blend =
-      parameters
-          .Choice<Blend>("blend", {{"constant", Blend::kConstant}, {"gaussian", Blend::kGaussian}})
-          .value_or(options.blend);
-  options.rule =
-      parameters.Choice<Rule>("window_rule", {{"monai", Rule::kMonai}, {"nnunet", Rule::kNnunet}})
-          .value_or(options.rule);
-  options.mirror = parameters.Flag("mirror").value_or(options.mirror);
-  return options;
 }
 
 class OnnxModel final : public Model {
@@ -58,6 +39,8 @@ class OnnxModel final : public Model {
     for (const NetworkPort& output : network_.outputs) {
       description_.outputs.push_back(SignatureOf(output));
     }
+    description_.channels_last = !description_.inputs.empty() &&
+                                 importer::HasChannelsLast(network_, description_.inputs[0].name);
     RequireFixedShapesFit();
   }
 
@@ -65,37 +48,48 @@ class OnnxModel final : public Model {
   std::vector<std::string> ShapeDecidingInputs() const override { return deciding_; }
   int64_t resident_bytes() const override { return network_.bytes; }
 
-  PlanPtr PlanFor(const PlanRequest& request, const Team& team) const override {
-    const ParameterReader parameters(
-        request.parameters, description_.name,
-        {"argmax", "window", "overlap", "blend", "window_rule", "mirror"});
+  Graph GraphFor(const PlanRequest& request, const Team& team) const override {
+    const ParameterReader parameters(request.parameters, description_.name,
+                                     {"argmax", "window", "overlap", "blend", "window_rule",
+                                      "mirror", "mirror_axes", "algorithm"});
     const bool argmax = parameters.Flag("argmax").value_or(false);
-    std::optional<SlidingWindowOptions> windows = ReadWindows(parameters);
-    if (!windows) {
-      return Compile(Build(request.inputs, request.outputs, argmax, team), request.options);
+    Graph graph = EmptyGraph(team);
+    if (parameters.Choice<bool>("algorithm", {{"auto", false}, {"direct", true}}).value_or(false)) {
+      graph.UseDirectConvolution();
     }
-    Require(request.inputs.size() == 1, "the parameter window needs a request of one input, not ",
-            request.inputs.size());
-    windows->argmax = argmax;
-    const auto build = [&](const TensorSpec& window) {
-      const std::vector<RequestInput> inputs = {{request.inputs[0].name, window}};
-      Graph graph = Build(inputs, request.outputs, /*argmax=*/false, team);
-      for (const GraphPort& port : graph.outputs()) {
-        const std::string refusal = importer::WhyNotScores(port.name, port.spec, inputs);
-        Require(!argmax || refusal.empty(), refusal,
-                graph.outputs().size() > 1 ? ", or ask only for the other outputs" : "");
-      }
-      return graph;
-    };
-    return PlanSlidingWindows(request.inputs[0].spec, *windows, build, request.options);
+    if (const auto windows = importer::ReadWindows(parameters)) {
+      importer::LowerInWindows(network_, request, *windows, argmax, graph);
+    } else {
+      importer::Lower(network_, request.inputs, request.outputs, argmax, graph);
+    }
+    PlaceOnMainInput(graph);
+    return graph;
+  }
+
+  Graph WindowGraph(int64_t channels, const Axes3& window, const Team& team) const {
+    Require(description_.inputs.size() == 1, "sliding windows need a network of one input, but '",
+            description_.name, "' has ", description_.inputs.size());
+    Graph graph = EmptyGraph(team);
+    importer::LowerForWindow(network_, description_.inputs[0].name, channels, window, {},
+                             /*must_be_scores=*/false, graph);
+    return graph;
   }
 
  private:
-  Graph Build(const std::vector<RequestInput>& inputs, const std::vector<std::string>& outputs,
-              bool argmax, const Team& team) const {
-    Graph graph(options_.machine, team, options_.folding_bytes);
-    importer::Lower(network_, inputs, outputs, argmax, graph);
-    return graph;
+  Graph EmptyGraph(const Team& team) const {
+    return Graph(options_.machine, team, options_.folding_bytes);
+  }
+
+  void PlaceOnMainInput(Graph& graph) const {
+    const std::vector<GraphPort>& inputs = graph.inputs();
+    const auto main = std::ranges::max_element(inputs, {}, [](const GraphPort& port) {
+      return std::pair(port.name == "input", port.spec.elements());
+    });
+    if (main == inputs.end() || !importer::HasSpatialAxes(main->spec.rank())) return;
+    std::vector<int> spatial_axes(main->spec.rank() - 2);
+    std::iota(spatial_axes.begin(), spatial_axes.end(),
+              importer::HasChannelsLast(network_, main->name) ? 1 : 2);
+    PlaceOutputs(graph, static_cast<int>(main - inputs.begin()), spatial_axes, GridRule::kTrained);
   }
 
   // A model that can take only one request, and not that one, should not be listed as ready.
@@ -105,7 +99,7 @@ class OnnxModel final : public Model {
       if (std::count(input.spec.shape.begin(), input.spec.shape.end(), -1) > 0) return;
       inputs.push_back({input.name, input.spec});
     }
-    if (deciding_.empty()) Build(inputs, {}, /*argmax=*/false, {});
+    if (deciding_.empty()) Compile(GraphFor({inputs}, {}), {});
   }
 
   Network network_;
@@ -119,6 +113,10 @@ class OnnxModel final : public Model {
 ModelPtr LoadOnnxModel(std::istream& file, const OnnxModelOptions& options) {
   return std::make_shared<OnnxModel>(
       importer::ReadNetwork(file, options.folder, options.weight_bytes), options);
+}
+
+Graph OnnxWindowGraph(const Model& model, int64_t channels, const Axes3& window, const Team& team) {
+  return dynamic_cast<const OnnxModel&>(model).WindowGraph(channels, window, team);
 }
 
 }  // namespace cuboid

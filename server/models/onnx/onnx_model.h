@@ -7,6 +7,7 @@
 #include <limits>
 #include <string>
 
+#include "kernels/ops/stencil/geometry.h"
 #include "kernels/simd/isa.h"
 #include "server/models/model.h"
 
@@ -24,7 +25,11 @@ struct OnnxModelOptions {
 };
 
 // Throws INVALID_ARGUMENT for a file that is damaged or not supported, and RESOURCE_EXHAUSTED for
-// one that is too large. The model plans every request anew.
+// one that is too large.
 ModelPtr LoadOnnxModel(std::istream& file, const OnnxModelOptions& options);
+
+// The graph of a model from LoadOnnxModel for one window, as AddSlidingWindows takes it. A 2-D
+// network sees the slice across the first axis whose window is 1.
+Graph OnnxWindowGraph(const Model& model, int64_t channels, const Axes3& window, const Team& team);
 
 }  // namespace cuboid

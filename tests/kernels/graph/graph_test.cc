@@ -311,7 +311,8 @@ TEST(Graph, RefusesAChunkThatTheRingHasNoRoomFor) {
 TEST(WeightCache, NeverServesAnotherFiltersWeights) {
   Random random(3);
   Tensor filter = RandomTensor(random, {kFp32, {1, 1, 1, 4, 4}});
-  const OperatorPtr conv = PlanConv(Machine::Host(), {kFp32, {1, 2, 2, 2, 4}}, filter.spec(), {});
+  const std::vector<TensorSpec> inputs = {{kFp32, {1, 2, 2, 2, 4}}, filter.spec()};
+  const OperatorPtr conv = op::Conv().Choose({Machine::Host()}, inputs);
   WeightCache cache(1 << 12);
   const auto pack = [&] { return cache.Get({}, *conv, std::as_bytes(filter.values<float>())); };
   const WeightCache::Packed first = pack();

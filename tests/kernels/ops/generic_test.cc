@@ -65,13 +65,13 @@ int RandomAxis(Random& random, const Tensor& x) {
 }
 
 // Runs the operator in a graph, whole and in chunks, and requires equal bits.
-Tensor Evaluate(const OperatorPtr& op, const std::vector<ConstTensorView>& inputs) {
+Tensor Evaluate(const Description& what, const std::vector<ConstTensorView>& inputs) {
   Graph graph(Machine::Host());
   std::vector<ValueId> values;
   for (const ConstTensorView& input : inputs) {
     values.push_back(graph.AddInput(StrCat("input", values.size()), input.spec));
   }
-  graph.AddOutput("output", graph.Add(op, values));
+  graph.AddOutput("output", graph.Add(what, values));
   const auto run = [&](const PlanOptions& options) {
     return std::move(RunPlan(*Compile(graph, options), options, inputs)[0]);
   };
@@ -109,9 +109,8 @@ TEST(Elementwise, Broadcasts) {
     };
     const Tensor a = operand();
     const Tensor b = operand();
-    ExpectElements(
-        Evaluate(PlanElementwise(Function::kSub, {a.spec(), b.spec()}), {a.view(), b.view()}),
-        [x = Elements(a), y = Elements(b)](const Shape& at) { return x(at) - y(at); });
+    ExpectElements(Evaluate(op::Elementwise{Function::kSub}, {a.view(), b.view()}),
+                   [x = Elements(a), y = Elements(b)](const Shape& at) { return x(at) - y(at); });
   }
 }
 
@@ -120,9 +119,8 @@ TEST(Elementwise, IntegerEdgesAreDefined) {
   const Tensor a = Vector<int64_t>(DataType::kInt64, {kMin, 7, -7, -1});
   const Tensor b = Vector<int64_t>(DataType::kInt64, {-1, 0, 2, -3});
   const auto expect = [&](Function function, const Shape& expected) {
-    EXPECT_TRUE(
-        SameBits(Evaluate(PlanElementwise(function, {a.spec(), b.spec()}), {a.view(), b.view()}),
-                 Vector(DataType::kInt64, expected)));
+    EXPECT_TRUE(SameBits(Evaluate(op::Elementwise{function}, {a.view(), b.view()}),
+                         Vector(DataType::kInt64, expected)));
   };
   expect(Function::kDiv, {kMin, 0, -3, 0});
   expect(Function::kMul, {kMin, 0, -14, 3});
@@ -132,12 +130,11 @@ TEST(Elementwise, IntegerEdgesAreDefined) {
 
 TEST(Cast, SaturatesAndRoundsOnce) {
   const Tensor wide = Vector<double>(DataType::kFp64, {-1e30, 1e30, NAN, -2.9, 126.9});
-  EXPECT_EQ(ToDoubles(Evaluate(PlanCast(wide.spec(), DataType::kInt8), {wide.view()})),
+  EXPECT_EQ(ToDoubles(Evaluate(op::Cast{DataType::kInt8}, {wide.view()})),
             (std::vector<double>{-128, 127, 0, -2, 126}));
   // Rounded to FP32 first, this would be a tie and go down to 1.
   const Tensor near_tie = Vector<double>(DataType::kFp64, {1 + 0x1p-11 + 0x1p-40});
-  EXPECT_EQ(ToDoubles(Evaluate(PlanCast(near_tie.spec(), DataType::kFp16), {near_tie.view()}))[0],
-            1 + 0x1p-10);
+  EXPECT_EQ(ToDoubles(Evaluate(op::Cast{DataType::kFp16}, {near_tie.view()}))[0], 1 + 0x1p-10);
 }
 
 TEST(Remap, SlicesAndPads) {
@@ -166,11 +163,12 @@ TEST(Remap, SlicesAndPads) {
     }
     const Tensor fill = FromDoubles({type, {}}, std::vector{9.0});
     const Elements elements(x);
-    ExpectElements(Evaluate(PlanRemap(x.spec(), maps, fill.values<std::byte>()), {x.view()}),
-                   [&](Shape at) {
-                     for (size_t i = 0; i < at.size(); ++i) at[i] = sources[i].at(at[i]);
-                     return std::count(at.begin(), at.end(), -1) > 0 ? 9 : elements(at);
-                   });
+    ExpectElements(
+        Evaluate(op::Remap{maps, {fill.data(), fill.data() + fill.spec().bytes()}}, {x.view()}),
+        [&](Shape at) {
+          for (size_t i = 0; i < at.size(); ++i) at[i] = sources[i].at(at[i]);
+          return std::count(at.begin(), at.end(), -1) > 0 ? 9 : elements(at);
+        });
   }
 }
 
@@ -180,17 +178,16 @@ TEST(AlongAxis, ReducesAndNormalises) {
     const Tensor x = RandomTensor(random, {kFp32, RandomShape(random)});
     const int axis = RandomAxis(random, x);
     const Elements elements(x);
-    ExpectElements(Evaluate(PlanReduce(x.spec(), axis, Reduction::kMean), {x.view()}),
-                   [&](const Shape& at) {
-                     const std::vector<double> line = elements.Line(at, axis);
-                     return std::accumulate(line.begin(), line.end(), 0.0) / line.size();
-                   });
-    ExpectElements(Evaluate(PlanArgMax(x.spec(), axis, false), {x.view()}), [&](const Shape& at) {
+    ExpectElements(Evaluate(op::Reduce{axis, Reduction::kMean}, {x.view()}), [&](const Shape& at) {
+      const std::vector<double> line = elements.Line(at, axis);
+      return std::accumulate(line.begin(), line.end(), 0.0) / line.size();
+    });
+    ExpectElements(Evaluate(op::ArgMax{axis, false}, {x.view()}), [&](const Shape& at) {
       const std::vector<double> line = elements.Line(at, axis);
       return std::max_element(line.begin(), line.end()) - line.begin();
     });
     if (x.spec().shape[axis] > 4) continue;  // The reference is quadratic in the length.
-    ExpectElements(Evaluate(PlanSoftmax(x.spec(), axis), {x.view()}), [&](const Shape& at) {
+    ExpectElements(Evaluate(op::Softmax{axis}, {x.view()}), [&](const Shape& at) {
       double sum = 0;
       for (const double value : elements.Line(at, axis)) sum += std::exp(value);
       return std::exp(elements(at)) / sum;
@@ -200,11 +197,11 @@ TEST(AlongAxis, ReducesAndNormalises) {
 
 TEST(AlongAxis, PassesNanOn) {
   const Tensor x = FromDoubles({kFp32, {2, 3}}, std::vector<double>{1, NAN, 2, 0, -INFINITY, 0});
-  ExpectElements(Evaluate(PlanReduce(x.spec(), 1, Reduction::kMax), {x.view()}),
+  ExpectElements(Evaluate(op::Reduce{1, Reduction::kMax}, {x.view()}),
                  [](const Shape& at) { return at[0] == 0 ? NAN : 0; });
-  ExpectElements(Evaluate(PlanArgMax(x.spec(), 1, /*last=*/true), {x.view()}),
+  ExpectElements(Evaluate(op::ArgMax{1, /*last=*/true}, {x.view()}),
                  [](const Shape& at) { return at[0] + 1; });
-  ExpectElements(Evaluate(PlanSoftmax(x.spec(), 1), {x.view()}),
+  ExpectElements(Evaluate(op::Softmax{1}, {x.view()}),
                  [](const Shape& at) { return at[0] == 0 ? NAN : (at[1] == 1 ? 0 : 0.5); });
 }
 
@@ -217,16 +214,15 @@ TEST(Resize, InterpolatesLinearly) {
     const int64_t to = Between(random, 1, 9);
     const double scale = static_cast<double>(to) / from;
     const Elements elements(x);
-    ExpectElements(Evaluate(PlanInterpolate(x.spec(), axis, {from, to, scale}, {}), {x.view()}),
-                   [&](Shape at) {
-                     const double place =
-                         std::clamp((at[axis] + 0.5) / scale - 0.5, 0.0, from - 1.0);
-                     at[axis] = static_cast<int64_t>(place);
-                     const double share = place - at[axis];
-                     const double left = elements(at);
-                     at[axis] = std::min(at[axis] + 1, from - 1);
-                     return left * (1 - share) + elements(at) * share;
-                   });
+    ExpectElements(
+        Evaluate(op::Interpolate{axis, {from, to, scale}, {}}, {x.view()}), [&](Shape at) {
+          const double place = std::clamp((at[axis] + 0.5) / scale - 0.5, 0.0, from - 1.0);
+          at[axis] = static_cast<int64_t>(place);
+          const double share = place - at[axis];
+          const double left = elements(at);
+          at[axis] = std::min(at[axis] + 1, from - 1);
+          return left * (1 - share) + elements(at) * share;
+        });
   }
 }
 
@@ -235,14 +231,14 @@ TEST(Volumes, Stream) {
   const auto memory = [](int64_t depth) {
     Graph graph(Machine::Host());
     ValueId x = graph.AddInput("x", {kFp32, {1, depth, 64, 64, 8}});
-    x = graph.Add(PlanInterpolate(graph.spec(x), 1, {depth, 2 * depth, 2}, {}), {x});
+    x = graph.Add(op::Interpolate{1, {depth, 2 * depth, 2}, {}}, {x});
     std::vector<AxisMap> maps = IdentityMaps(graph.spec(x).shape);
     maps[1] = PadMap(2 * depth, 3, 3, PadMode::kConstant);
     maps[2] = NearestMap({64, 32, 0.5}, Rounding::kFloor);
-    x = graph.Add(PlanRemap(graph.spec(x), maps), {x});
-    x = graph.Add(PlanSoftmax(graph.spec(x), 4), {x});
-    x = graph.Add(PlanElementwise(Function::kMul, {graph.spec(x), graph.spec(x)}), {x, x});
-    graph.AddOutput("y", graph.Add(PlanReduce(graph.spec(x), 3, Reduction::kSum), {x}));
+    x = graph.Add(op::Remap{maps}, {x});
+    x = graph.Add(op::Softmax{4}, {x});
+    x = graph.Add(op::Elementwise{Function::kMul}, {x, x});
+    graph.AddOutput("y", graph.Add(op::Reduce{3, Reduction::kSum}, {x}));
     return Compile(graph, {Transfer::kInOrder})->info().memory_bytes;
   };
   EXPECT_LE(memory(100000), memory(1000) * 11 / 10);
@@ -253,9 +249,9 @@ TEST(Volumes, GiveEqualBitsOnAnyTeam) {
   const Tensor input = RandomTensor(random, {kFp32, {1, 2, 70, 70, 5}});
   Graph graph(Machine::Host());
   ValueId x = graph.AddInput("x", input.spec());
-  x = graph.Add(PlanSoftmax(graph.spec(x), 4), {x});
-  x = graph.Add(PlanSoftmax(graph.spec(x), 2), {x});
-  graph.AddOutput("y", graph.Add(PlanReduce(graph.spec(x), 3, Reduction::kSum), {x}));
+  x = graph.Add(op::Softmax{4}, {x});
+  x = graph.Add(op::Softmax{2}, {x});
+  graph.AddOutput("y", graph.Add(op::Reduce{3, Reduction::kSum}, {x}));
   const auto run = [&](const PlanOptions& options) {
     return std::move(RunPlan(*Compile(graph, options), options, {input.view()})[0]);
   };
@@ -270,7 +266,7 @@ TEST(MatMul, SpansBlocksAndBroadcasts) {
     const Tensor a = RandomTensor(random, {kFp32, {2, 1, rows, kDepth}});
     const Tensor b = RandomTensor(
         random, {kFp32, transposed ? Shape{1, 2, 67, kDepth} : Shape{1, 2, kDepth, 2}});
-    ExpectElements(Evaluate(PlanMatMul(a.spec(), b.spec(), transposed), {a.view(), b.view()}),
+    ExpectElements(Evaluate(op::MatMul{transposed}, {a.view(), b.view()}),
                    [&, x = Elements(a), y = Elements(b)](Shape at) {
                      const std::vector<double> row = x.Line(at, 3);
                      if (transposed) at[2] = at[3];
@@ -284,7 +280,7 @@ TEST(Gather, RefusesIndicesOutsideTheAxis) {
   const Tensor x = Vector<int64_t>(DataType::kInt64, {10, 20, 30});
   const auto gather = [&](int64_t index) {
     const Tensor indices = Vector<int64_t>(DataType::kInt64, {index});
-    return ToDoubles(Evaluate(PlanGather(x.spec(), {1}, 0), {x.view(), indices.view()}))[0];
+    return ToDoubles(Evaluate(op::Gather{0}, {x.view(), indices.view()}))[0];
   };
   EXPECT_EQ(gather(-3), 10);
   EXPECT_EQ(gather(2), 30);

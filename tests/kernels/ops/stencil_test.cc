@@ -328,8 +328,9 @@ TEST(Conv, SamePaddingPutsTheOddElementLast) {
 
 TEST(Conv, PlansHugeVolumesAndRefusesOverflow) {
   const auto plan = [](int64_t size) {
-    return PlanConv(Machine::Host(), {DataType::kFp32, {1, size, size, size, 16}},
-                    {DataType::kFp32, {3, 3, 3, 16, 16}}, {});
+    const std::vector<TensorSpec> inputs = {{DataType::kFp32, {1, size, size, size, 16}},
+                                            {DataType::kFp32, {3, 3, 3, 16, 16}}};
+    return op::Conv().Choose({Machine::Host()}, inputs);
   };
   EXPECT_EQ(plan(1 << 14)->output().shape[1], (1 << 14) - 2);
   EXPECT_THROW(plan(1 << 22), Error);

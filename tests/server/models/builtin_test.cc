@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "kernels/base/status.h"
+#include "kernels/graph/compile.h"
 #include "server/models/parameters.h"
 #include "tests/support/run_plan.h"
 #include "tests/support/tensors.h"
@@ -78,7 +79,8 @@ TEST(Parameters, NameTheValueThatTheyRefuse) {
 
 PlanPtr PlanBuiltin(const std::string& name, const PlanRequest& request) {
   for (const ModelPtr& model : BuiltinModels(Machine::Host())) {
-    if (model->description().name == name) return model->PlanFor(request, {});
+    if (model->description().name == name)
+      return Compile(model->GraphFor(request, {}), request.options);
   }
   Fail(StatusCode::kNotFound, name);
 }

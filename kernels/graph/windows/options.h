@@ -1,0 +1,26 @@
+// How a volume is cut into overlapping windows, and how their results are blended.
+#pragma once
+
+#include <vector>
+
+#include "kernels/ops/index/remap.h"
+#include "kernels/ops/stencil/geometry.h"
+
+namespace cuboid {
+
+struct SlidingWindowOptions {
+  enum class Blend { kConstant, kGaussian };
+  enum class Rule { kMonai, kNnunet };
+
+  Axes3 window = {1, 1, 1};
+  double overlap = 0.25;
+  Blend blend = Blend::kConstant;
+  Rule rule = Rule::kMonai;
+  // The results are averaged over every combination of flips along these axes, from 0 to 2.
+  std::vector<int> mirror_axes;
+  // For an axis that is shorter than the window.
+  PadMode pad_mode = PadMode::kConstant;
+  float pad_value = 0;
+};
+
+}  // namespace cuboid

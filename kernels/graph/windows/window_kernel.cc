@@ -1,0 +1,108 @@
+#include "kernels/graph/windows/window_kernel.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/graph/compile_program.h"
+
+namespace cuboid {
+namespace {
+
+Tiling TilingOf(SlidingWindowOptions options, const Shape& scores, const Shape& output) {
+  std::copy_n(scores.begin() + 1, 3, options.window.begin());
+  const auto along = [&](int axis) { return AxisTiling(output[axis + 1], options, axis); };
+  return {along(0), along(1), along(2)};
+}
+
+std::vector<int> FlipsOf(const SlidingWindowOptions& options) {
+  int allowed = 0;
+  for (const int axis : options.mirror_axes) {
+    if (options.window[axis] > 1) allowed |= 1 << axis;
+  }
+  std::vector<int> flips;
+  for (int flip = 0; flip <= allowed; ++flip) {
+    if ((flip & ~allowed) == 0) flips.push_back(flip);
+  }
+  return flips;
+}
+
+}  // namespace
+
+WindowKernel::WindowKernel(const Target& target, const SlidingWindowOptions& options,
+                           const std::vector<Graph>& networks, TensorSpec input, TensorSpec output)
+    : SubgraphKernel(std::move(output)),
+      machine_(target.machine),
+      options_(options),
+      input_(std::move(input)),
+      tiling_(TilingOf(options, networks[0].outputs()[0].spec.shape, this->output().shape)),
+      flips_(FlipsOf(options)) {
+  Target unlimited = target;
+  unlimited.memory_budget = kMaxSize;
+  for (const Graph& network : networks) networks_.push_back(CompileProgram(network, unlimited, {}));
+  FitNetworks(networks, target);
+}
+
+// The networks take turns with their working memory, so each is asked for the whole saving.
+void WindowKernel::FitNetworks(const std::vector<Graph>& networks, const Target& target) {
+  const Memory unfitted = memory();
+  const int64_t excess = unfitted.held + unfitted.working - target.memory_budget;
+  if (excess <= 0) return;
+  for (size_t i = 0; i < networks.size(); ++i) {
+    Target tighter = target;
+    tighter.memory_budget = std::max<int64_t>(networks_[i].memory_bytes - excess, 0);
+    networks_[i] = CompileProgram(networks[i], tighter, {});
+  }
+}
+
+int64_t WindowKernel::SlabEnd(int64_t begin, int64_t wanted) const {
+  const AxisTiling& depth = tiling_[0];
+  const int64_t z = begin % depth.length();
+  const auto layers_up_to = [&](int64_t plane) { return depth.Covering({plane, plane + 1}).end; };
+  const int64_t next = z + wanted >= depth.length()
+                           ? depth.count()
+                           : std::max(layers_up_to(z), layers_up_to(z + wanted) - 1);
+  return begin - z + (next < depth.count() ? depth.Start(next) : depth.length());
+}
+
+int64_t WindowKernel::LastLayer(int64_t end) const {
+  const int64_t z = (end - 1) % tiling_[0].length();
+  return tiling_[0].Covering({z, z + 1}).end - 1;
+}
+
+std::optional<Range> WindowKernel::InputPlanes(int /*input*/, Range planes) const {
+  const AxisTiling& depth = tiling_[0];
+  const int64_t length = input_.shape[1];
+  const int64_t first = planes.begin / depth.length() * length;
+  const int64_t end = depth.Start(LastLayer(planes.end)) + options_.window[0];
+  return Range{first + planes.begin % depth.length(), first + std::min(end, length)};
+}
+
+int64_t WindowKernel::WrittenEnd(Range planes) const {
+  const AxisTiling& depth = tiling_[0];
+  return planes.begin - planes.begin % depth.length() + depth.Covered(LastLayer(planes.end)).end;
+}
+
+int64_t WindowKernel::buffer_bytes() const {
+  return RoundUp(window().bytes(), kCacheLine) +
+         (passes_per_window() > 1 ? 2 : 1) * RoundUp(scores().bytes(), kCacheLine);
+}
+
+SubgraphKernel::Memory WindowKernel::memory() const {
+  Memory memory = {.held = Blender::Bytes(tiling_, output().shape[4]), .resident = sizeof(*this)};
+  for (const Program& network : networks_) {
+    memory.held = CheckedAdd(memory.held, network.weight_bytes);
+    memory.working = std::max(memory.working, network.memory_bytes - network.weight_bytes);
+    memory.resident += network.resident_bytes;
+  }
+  memory.working = CheckedAdd(memory.working, BufferPool::Footprint(buffer_bytes()));
+  for (const int64_t size : options_.window) memory.resident += size * SizeOf(DataType::kFp32);
+  return memory;
+}
+
+int64_t WindowKernel::passes() const {
+  int64_t passes = CheckedMul(output().shape[0], passes_per_window());
+  for (const AxisTiling& axis : tiling_) passes = CheckedMul(passes, axis.count());
+  return passes;
+}
+
+}  // namespace cuboid

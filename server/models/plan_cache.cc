@@ -35,6 +35,8 @@ PlanPtr PlanCache::Get(const Model& model, const PlanRequest& request, const Tea
     if (found != by_key_.end()) return LendLocked(found->second);
   }
 
+  // A caller who wants only a cached plan comes with a cancelled team.
+  team.CheckCancelled();
   // Planning holds no lock, so that a slow plan delays nobody else.
   const PlanPtr plan = Compile(model.GraphFor(request, team), request.options);
   const int64_t bytes = plan->info().resident_bytes + std::ssize(key);

@@ -85,7 +85,8 @@ Array5 SlideWindows(const Array5& volume, const Sliding& sliding,
       }
     });
   };
-  for (int64_t pass = 0; pass < shape[0] * (sliding.mirror ? 8 : 1); ++pass) {
+  for (int64_t pass = 0; pass < shape[0] * 8; ++pass) {
+    if ((pass / shape[0] & ~sliding.mirror) != 0) continue;
     for (const int64_t z : Starts(shape[1], size[0], sliding)) {
       for (const int64_t y : Starts(shape[2], size[1], sliding)) {
         for (const int64_t x : Starts(shape[3], size[2], sliding)) {

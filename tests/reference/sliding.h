@@ -12,7 +12,8 @@ struct Sliding {
   double overlap = 0;
   bool gaussian = false;
   bool nnunet = false;
-  bool mirror = false;
+  // Bit i says whether axis i may be flipped.
+  int mirror = 0;
 };
 
 Array5 SlideWindows(const Array5& volume, const Sliding& sliding,

@@ -56,9 +56,11 @@ Findings Spread(const Network& network, bool forward) {
   return found;
 }
 
-// For a port that no transpose explains: [N, D, H, W, 1] can be nothing else.
-bool IsDeclaredWithOneChannelLast(const NetworkPort& port) {
-  return port.shape && port.shape->size() >= 4 && port.shape->back() == 1 && (*port.shape)[1] != 1;
+// For a port that no transpose explains: whether only its last axis is as short as channels are.
+bool LooksChannelsLast(const NetworkPort& port) {
+  const auto is_short = [](int64_t size) { return size >= 1 && size <= 4; };
+  return port.shape && port.shape->size() == 5 && is_short(port.shape->back()) &&
+         !is_short((*port.shape)[1]);
 }
 
 }  // namespace
@@ -73,7 +75,7 @@ bool HasChannelsLast(const Network& network, const std::string& port) {
       return known->second == Channels::kLast;
     // An output that nothing explains is taken to be like the input.
     return is_output && !network.inputs.empty() ? HasChannelsLast(network, network.inputs[0].name)
-                                                : IsDeclaredWithOneChannelLast(*named);
+                                                : LooksChannelsLast(*named);
   }
   return false;
 }

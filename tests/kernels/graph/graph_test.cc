@@ -8,6 +8,7 @@
 #include "kernels/base/status.h"
 #include "kernels/graph/fusion.h"
 #include "kernels/graph/layers.h"
+#include "kernels/ops/reduce/channel_argmax.h"
 #include "tests/kernels/ops/stencil_cases.h"
 
 namespace cuboid::testing {
@@ -360,8 +361,9 @@ TEST(ChannelArgMax, TakesTheFirstLargestOrTheFirstNan) {
     expected[1] = static_cast<double>(channels - 1);
     const Tensor input = FromDoubles({kFp32, {1, 2, 5, 5, channels}}, scores);
     for (const Isa isa : SupportedIsas()) {
-      const Tensor labels = RunGraph(
-          isa, {}, {&input}, [](Graph& graph, auto in) { return AddChannelArgMax(graph, in[0]); });
+      const Tensor labels = RunGraph(isa, {}, {&input}, [](Graph& graph, auto in) {
+        return graph.Add(op::ChannelArgMax{}, {in[0]});
+      });
       EXPECT_EQ(labels.spec().type, channels > 256 ? DataType::kUint16 : DataType::kUint8);
       EXPECT_EQ(ToDoubles(labels), expected) << Name(isa);
     }

@@ -6,8 +6,10 @@
 #include <cmath>
 
 #include "kernels/base/status.h"
+#include "kernels/graph/compile.h"
 #include "kernels/graph/layers.h"
 #include "kernels/graph/windows/tiling.h"
+#include "kernels/ops/reduce/channel_argmax.h"
 #include "tests/reference/rearrange.h"
 #include "tests/reference/sliding.h"
 #include "tests/support/run_plan.h"
@@ -21,19 +23,39 @@ using Rule = SlidingWindowOptions::Rule;
 
 const AxisOrder kToLast = {0, 2, 3, 4, 1};
 
-// A lopsided convolution, so that a wrong flip or a wrong edge shows. Its outputs are copies.
-WindowGraphBuilder Network(const Machine& machine, const ConstantPtr& filter, int outputs = 1) {
+using NetworkBuilder = std::function<std::vector<Graph>(const TensorSpec& window)>;
+
+// A lopsided convolution for each filter, so that a wrong flip or a wrong edge shows. A network's
+// outputs are copies.
+NetworkBuilder Networks(const Machine& machine, const std::vector<ConstantPtr>& filters,
+                        int outputs = 1, const Padding& padding = {Padding::Kind::kSame}) {
   return [=](const TensorSpec& window) {
-    Graph graph(machine);
-    const ValueId input = graph.AddInput("x", window, kToLast, Permute(window.shape, kToLast));
-    for (int i = 0; i < outputs; ++i) {
-      const ValueId scores = AddConv(graph, input, graph.AddConstant(filter), {},
-                                     {.stencil = {.padding = {Padding::Kind::kSame}}});
-      graph.AddOutput(StrCat("y", i), scores,
-                      Permute(graph.spec(scores).shape, InverseOrder(kToLast)), kToLast);
+    std::vector<Graph> networks;
+    for (const ConstantPtr& filter : filters) {
+      Graph& graph = networks.emplace_back(machine);
+      const ValueId input = graph.AddInput("x", window);
+      for (int i = 0; i < outputs; ++i) {
+        graph.AddOutput(StrCat("y", i), AddConv(graph, input, graph.AddConstant(filter), {},
+                                                {.stencil = {.padding = padding}}));
+      }
     }
-    return graph;
+    return networks;
   };
+}
+
+// The ports are channels-first.
+PlanPtr PlanWindows(const TensorSpec& volume, const SlidingWindowOptions& windows,
+                    const NetworkBuilder& build, const PlanOptions& options, bool argmax = false) {
+  const Axes3& size = windows.window;
+  std::vector<Graph> networks =
+      build({volume.type, {1, size[0], size[1], size[2], volume.shape[1]}});
+  Graph graph(networks[0].machine());
+  const ValueId input = graph.AddInput("x", volume, kToLast, Permute(volume.shape, kToLast));
+  for (ValueId value : AddSlidingWindows(graph, input, windows, std::move(networks))) {
+    if (argmax) value = graph.Add(op::ChannelArgMax{}, {value});
+    graph.AddOutput("y", value, Permute(graph.spec(value).shape, InverseOrder(kToLast)), kToLast);
+  }
+  return Compile(graph, options);
 }
 
 ConstantPtr Filter(Random& random, int64_t channels, int64_t classes) {
@@ -44,10 +66,12 @@ ConstantPtr Filter(Random& random, int64_t channels, int64_t classes) {
 reference::Array5 Expected(const Tensor& volume, const Tensor& filter,
                            const SlidingWindowOptions& options) {
   const Tensor last = reference::Transpose(volume, kToLast);
+  int flips = 0;
+  for (const int axis : options.mirror_axes) flips |= 1 << axis;
   return reference::SlideWindows(
       {last.spec().shape, ToDoubles(last)},
       {options.window, options.overlap, options.blend == Blend::kGaussian,
-       options.rule == Rule::kNnunet, options.mirror},
+       options.rule == Rule::kNnunet, flips},
       [&](const reference::Array5& window) {
         return reference::Conv(window, {filter.spec().shape, ToDoubles(filter)},
                                {.after = {1, 1, 1}}, 1);
@@ -69,19 +93,26 @@ void ExpectLabels(const Tensor& labels, const reference::Array5& scores) {
 }
 
 void ExpectWindows(Random& random, const Shape& shape, int64_t classes,
-                   SlidingWindowOptions windows) {
+                   const SlidingWindowOptions& windows) {
   const Tensor volume = RandomTensor(random, {DataType::kFp32, shape});
-  const ConstantPtr filter = Filter(random, shape[1], classes);
-  const reference::Array5 expected = Expected(volume, *filter, windows);
+  std::vector<ConstantPtr> filters(Between(random, 1, 2));
+  reference::Array5 expected;
+  for (ConstantPtr& filter : filters) {
+    filter = Filter(random, shape[1], classes);
+    const reference::Array5 one = Expected(volume, *filter, windows);
+    expected.shape = one.shape;
+    expected.values.resize(one.values.size());
+    for (size_t i = 0; i < one.values.size(); ++i)
+      expected.values[i] += one.values[i] / static_cast<double>(filters.size());
+  }
   const std::vector<Isa> isas = SupportedIsas();
-  const WindowGraphBuilder network = Network(Machine::Host(isas[random() % isas.size()]), filter,
-                                             static_cast<int>(Between(random, 1, 2)));
-  const auto run = [&](const PlanOptions& options) {
-    return RunPlan(*PlanSlidingWindows(volume.spec(), windows, network, options), options,
-                   {volume.view()});
-  };
+  const NetworkBuilder networks = Networks(Machine::Host(isas[random() % isas.size()]), filters,
+                                           static_cast<int>(Between(random, 1, 2)));
   for (const bool argmax : {false, true}) {
-    windows.argmax = argmax;
+    const auto run = [&](const PlanOptions& options) {
+      return RunPlan(*PlanWindows(volume.spec(), windows, networks, options, argmax), options,
+                     {volume.view()});
+    };
     const std::vector<Tensor> whole = run({Transfer::kWhole});
     for (const Tensor& output : whole) {
       if (argmax) {
@@ -115,6 +146,7 @@ TEST(SlidingWindows, StartWhereMonaiAndNnunetPutThem) {
 
 TEST(SlidingWindows, MatchPlainLoopsInEveryTransfer) {
   Random random(1);
+  const std::vector<std::vector<int>> kMirrors = {{0, 1, 2}, {}, {2}, {}, {1, 0}};
   for (int trial = 0; trial < 40; ++trial) {
     const auto between = [&](int64_t low, int64_t high) { return Between(random, low, high); };
     const Shape shape = {between(1, 2), between(1, 3), between(1, 11), between(1, 8),
@@ -125,7 +157,7 @@ TEST(SlidingWindows, MatchPlainLoopsInEveryTransfer) {
                    .overlap = std::array{0.0, 0.25, 0.5, 0.6}[between(0, 3)],
                    .blend = trial % 2 == 0 ? Blend::kGaussian : Blend::kConstant,
                    .rule = trial / 2 % 2 == 0 ? Rule::kMonai : Rule::kNnunet,
-                   .mirror = trial % 5 == 0});
+                   .mirror_axes = kMirrors[trial % 5]});
   }
 }
 
@@ -135,30 +167,87 @@ TEST(SlidingWindows, LabelManyClassesAndEmptyBatches) {
   ExpectWindows(random, {0, 1, 5, 4, 4}, 2, {.window = {4, 4, 4}});
 }
 
-TEST(SlidingWindows, WrapAroundTheInputRing) {
+TEST(SlidingWindows, WrapAroundTheRings) {
   Random random(3);
-  // Planes of a quarter of a chunk, so the ring holds 7 of the 22.
   const Tensor volume = RandomTensor(random, {DataType::kFp32, {2, 2, 11, 30, 1100}});
   const SlidingWindowOptions windows = {{3, 32, 600}, 0.3, Blend::kGaussian};
   const ConstantPtr filter = Filter(random, 2, 2);
-  const PlanOptions options = {Transfer::kInOrder};
-  const PlanPtr plan =
-      PlanSlidingWindows(volume.spec(), windows, Network(Machine::Host(), filter), options);
+  const reference::Array5 expected = Expected(volume, *filter, windows);
+  // Without memory to spare, each ring holds a few of the 22 planes.
+  const PlanOptions options = {Transfer::kAnyOrder, 1, /*memory_budget=*/1};
+  const NetworkBuilder networks = Networks(Machine::Host(), {filter});
+  const PlanPtr plan = PlanWindows(volume.spec(), windows, networks, options);
   EXPECT_TRUE(plan->info().order_required);
   EXPECT_LE(
       RelativeError(reference::Transpose(RunPlan(*plan, options, {volume.view()})[0], kToLast),
-                    Expected(volume, *filter, windows).values),
+                    expected.values),
       2e-5);
+  ExpectLabels(RunPlan(*PlanWindows(volume.spec(), windows, networks, options, true), options,
+                       {volume.view()})[0],
+               expected);
+}
+
+TEST(SlidingWindows, GiveAnUnpaddedNetworksWholeResult) {
+  Random random(6);
+  for (int trial = 0; trial < 12; ++trial) {
+    const Tensor volume = RandomTensor(
+        random, {DataType::kFp32,
+                 {2, 2, Between(random, 2, 30), Between(random, 2, 12), Between(random, 2, 12)}});
+    const ConstantPtr filter = Filter(random, 2, 3);
+    const Tensor last = reference::Transpose(volume, kToLast);
+    const reference::Array5 expected = reference::Conv(
+        {last.spec().shape, ToDoubles(last)}, {filter->spec().shape, ToDoubles(*filter)}, {}, 1);
+    const PlanOptions options = {Transfer::kInOrder, 1, /*memory_budget=*/1};
+    const PlanPtr plan = PlanWindows(volume.spec(), {{5, 6, 7}, 0.3, Blend::kGaussian},
+                                     Networks(Machine::Host(), {filter}, 1, {}), options);
+    const Tensor result =
+        reference::Transpose(RunPlan(*plan, options, {volume.view()})[0], kToLast);
+    ASSERT_EQ(result.spec().shape, expected.shape);
+    EXPECT_LE(RelativeError(result, expected.values), 2e-5);
+  }
+}
+
+TEST(SlidingWindows, BlendThousandsOfWindowsNearMinus1000) {
+  Tensor volume({DataType::kFp32, {1, 1, 31, 31, 31}});
+  std::ranges::fill(volume.values<float>(), -1000.3F);
+  const auto identity = [](const TensorSpec& window) {
+    Graph graph(Machine::Host());
+    graph.AddOutput("y", graph.AddInput("x", window));
+    return std::vector{graph};
+  };
+  const PlanPtr plan = PlanWindows(volume.spec(), {{16, 16, 16}, 0.99}, identity, {});
+  EXPECT_LE(RelativeError(RunPlan(*plan, {}, {volume.view()})[0], ToDoubles(volume)), 1e-6);
+}
+
+TEST(SlidingWindows, PackTheirWeightsOnceWithoutACache) {
+  Random random(7);
+  const Tensor volume = RandomTensor(random, {DataType::kFp32, {1, 1, 12, 8, 8}});
+  const PlanPtr plan =
+      PlanWindows(volume.spec(), {.window = {4, 4, 4}, .overlap = 0, .mirror_axes = {1}},
+                  Networks(Machine::Host(), {Filter(random, 1, 2), Filter(random, 1, 2)}), {});
+  Tensor output(plan->info().outputs[0].spec);
+  BufferPool buffers(0);
+  WeightCache no_cache(0);
+  Profile profile;
+  const auto execution =
+      plan->Start({&buffers, &no_cache, {volume.data()}, {output.data()}, nullptr, &profile});
+  while (execution->Step({}) == Execution::State::kRunning) {
+  }
+  EXPECT_EQ(execution->progress(), (Progress{48, 48}));
+  const auto packing = std::ranges::find(profile.nodes(), "Pack",
+                                         [](const NodeProfile& node) { return node.label.kind; });
+  ASSERT_NE(packing, profile.nodes().end());
+  EXPECT_EQ(packing->step_start_ns.size(), 2);
 }
 
 TEST(SlidingWindows, GiveEqualBitsForAnyTeam) {
   Random random(5);
   const Tensor volume = RandomTensor(random, {DataType::kFp32, {1, 1, 20, 32, 40}});
-  const WindowGraphBuilder network = Network(Machine::Host(), Filter(random, 1, 7));
+  const NetworkBuilder network = Networks(Machine::Host(), {Filter(random, 1, 7)});
   const auto run = [&](int threads) {
     const PlanOptions options = {.threads = threads};
     const PlanPtr plan =
-        PlanSlidingWindows(volume.spec(), {{16, 32, 32}, 0.25, Blend::kGaussian}, network, options);
+        PlanWindows(volume.spec(), {{16, 32, 32}, 0.25, Blend::kGaussian}, network, options);
     return RunPlan(*plan, options, {volume.view()});
   };
   const std::vector<Tensor> alone = run(1);
@@ -168,16 +257,15 @@ TEST(SlidingWindows, GiveEqualBitsForAnyTeam) {
 
 TEST(SlidingWindows, NeedMemoryForTheCrossSectionOnly) {
   Random random(4);
-  const WindowGraphBuilder network = Network(Machine::Host(), Filter(random, 1, 14));
+  const NetworkBuilder network = Networks(Machine::Host(), {Filter(random, 1, 14)});
   const auto memory = [&](int64_t depth, Transfer transfer) {
-    return PlanSlidingWindows({DataType::kFp32, {1, 1, depth, 256, 256}},
-                              {.window = {32, 64, 64}, .argmax = true}, network,
-                              {transfer, 2, int64_t{256} << 20})
+    return PlanWindows({DataType::kFp32, {1, 1, depth, 256, 256}}, {.window = {32, 64, 64}},
+                       network, {transfer, 2, int64_t{256} << 20}, /*argmax=*/true)
         ->info()
         .memory_bytes;
   };
   for (const Transfer transfer : {Transfer::kWhole, Transfer::kAnyOrder, Transfer::kInOrder}) {
-    EXPECT_EQ(memory(1000, transfer), memory(100'000'000, transfer));
+    EXPECT_EQ(memory(1000, transfer), memory(200'000, transfer));
     EXPECT_LE(memory(1000, transfer), int64_t{160} << 20);
   }
 }
@@ -186,22 +274,26 @@ TEST(SlidingWindows, NameWhatTheyRefuse) {
   const auto refusal = [](const TensorSpec& volume, const SlidingWindowOptions& windows) {
     const auto halving = [](const TensorSpec& window) {
       Graph graph(Machine::Host());
-      graph.AddOutput("small", AddPool(graph, graph.AddInput("x", window), {.size = {1, 2, 2}}));
-      return graph;
+      graph.AddOutput("small", AddPool(graph, graph.AddInput("x", window),
+                                       {.size = {1, 2, 2}, .stencil = {{1, 2, 2}}}));
+      return std::vector{graph};
     };
     try {
-      PlanSlidingWindows(volume, windows, halving, {});
+      PlanWindows(volume, windows, halving, {});
     } catch (const Error& error) {
       return std::string(error.what());
     }
     return std::string();
   };
   const TensorSpec volume = {DataType::kFp32, {1, 1, 8, 8, 8}};
-  EXPECT_TRUE(refusal(volume, {{4, 0, 4}}).starts_with("window [4,0,4]"));
+  EXPECT_TRUE(refusal(volume, {{4, 4, 70'000}}).starts_with("window [4,4,70000]"));
   EXPECT_TRUE(refusal(volume, {{4, 4, 4}, 1}).starts_with("overlap is 1"));
   EXPECT_TRUE(refusal(volume, {{4, 4, 4}, std::nan("")}).starts_with("overlap"));
-  EXPECT_TRUE(refusal({DataType::kFp32, {1, 8, 8, 8}}, {{4, 4, 4}}).ends_with("FP32[1,8,8,8]"));
-  EXPECT_TRUE(refusal(volume, {{4, 4, 4}}).ends_with("'small' is FP32[1,1,3,3,4]"));
+  EXPECT_TRUE(
+      refusal(volume, {.window = {4, 4, 4}, .mirror_axes = {1, 1}}).starts_with("mirror_axes"));
+  EXPECT_TRUE(
+      refusal({DataType::kFp32, {1, 1, 0, 8, 8}}, {{4, 4, 4}}).ends_with("FP32[1,0,8,8,1]"));
+  EXPECT_NE(refusal(volume, {{4, 4, 4}}).find("'small' is FP32[1,4,2,2,1]"), std::string::npos);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@ with cuboid.Client("127.0.0.1:8001") as client:
     y = client.conv3d(x, w, strides=2)
 """
 
-from ._call import Chunk, Stream
+from ._async import AsyncClient
 from ._channel import Tls
 from ._client import Client, ModelInfo
 from ._errors import (
@@ -18,20 +18,26 @@ from ._errors import (
     Unavailable,
 )
 from ._local import local
+from ._profile import NodeProfile, Profile
 from ._progress import Progress
-from ._tensors import TensorInfo
+from ._stream import Chunk, Stream
+from ._tensors import GridAxis, TensorInfo
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncClient",
     "Cancelled",
     "Chunk",
     "Client",
     "CuboidError",
     "DeadlineExceeded",
+    "GridAxis",
     "InvalidArgument",
     "ModelInfo",
+    "NodeProfile",
     "NotFound",
+    "Profile",
     "Progress",
     "ResourceExhausted",
     "Stream",

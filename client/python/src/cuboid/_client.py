@@ -1,31 +1,37 @@
-"""The client: whole calls, their retries, and one method for each built-in operator."""
+"""The client: whole requests, their retries, and one method for each built-in operator."""
 
 import functools
 import os
 import random
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
 import numpy as np
 
 from . import _wire
-from ._call import Stream
+from ._cancellation import cancellation
 from ._channel import Tls, as_tls, bearer_token, open_channel
 from ._errors import Cancelled, InvalidArgument, Unavailable, from_rpc
+from ._images import Scan, as_images, from_images, to_image
+from ._profile import Profile
 from ._progress import Progress, StatusLine
+from ._stream import Stream
 from ._tensors import (
     Array,
     TensorInfo,
     as_array,
     as_float,
+    from_torch,
     is_array,
     make_header,
     tensor_info,
     wire_dtype,
 )
+from ._volumes import fit_model, fit_operator, working_type
 
 T = TypeVar("T")
 
@@ -44,7 +50,10 @@ _OPERATORS = {
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A built-in operator or a model. `reason` says why it is not ready, or a reload failed."""
+    """A built-in operator or a model. `reason` says why it is not ready, or a reload failed.
+
+    A pipeline also says what each input channel holds and what each label stands for.
+    """
 
     name: str
     version: str
@@ -53,6 +62,15 @@ class ModelInfo:
     reason: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    channel_names: tuple[str, ...] = ()
+    label_names: Mapping[int, str] = field(default_factory=dict, hash=False)
+    channels_last: bool = False
+
+
+def newest_version(models: Sequence[ModelInfo], name: str, version: str = "") -> ModelInfo | None:
+    """The version that a request would run, or else one that says why it cannot."""
+    matches = [model for model in models if model.name == name and version in ("", model.version)]
+    return max(matches, key=lambda m: (m.ready, len(m.version), m.version), default=None)
 
 
 def _seconds_until(deadline: float | None) -> float | None:
@@ -89,16 +107,16 @@ def _destinations(outputs: Sequence[TensorInfo], out: Any) -> dict[str, Array]:
 
 
 def _numpy_arrays(value: Any) -> list[np.ndarray]:
-    arrays = value.values() if isinstance(value, Mapping) else [value]
+    arrays = map(from_torch, value.values() if isinstance(value, Mapping) else [value])
     return [array for array in arrays if isinstance(array, np.ndarray)]
 
 
 class Client:
     """A connection to one server or to its replicas. Threads may share it, and it can be pickled.
 
-    `address` is "HOST:PORT", or several of them in a list or between commas. Calls take turns
-    among all the addresses that the hosts resolve to. A call whose server goes away is made again,
-    `attempts` times in all. `timeout` is the default limit on a call, in seconds.
+    `address` is "HOST:PORT", or several of them in a list or between commas. Requests take turns
+    among all the addresses that the hosts resolve to. One whose server goes away is made again,
+    `attempts` times in all. `timeout` is the default limit on a request, in seconds.
     """
 
     def __init__(
@@ -127,7 +145,7 @@ class Client:
         self._catalog = _wire.Stub(self._channels[1])
 
     def close(self) -> None:
-        """Cancels the calls that are running, and disconnects."""
+        """Cancels the requests that are running, and disconnects."""
         self._closed = True
         for channel in self._channels:
             channel.close()
@@ -151,7 +169,7 @@ class Client:
         self._retry(functools.partial(self._ask, self._catalog.Load, request), timeout)
 
     def unload_model(self, name: str, *, timeout: float | None = None) -> None:
-        """Makes one server stop serving a model. Calls that are running finish."""
+        """Makes one server stop serving a model. Requests that are running finish."""
         request = _wire.RepositoryRequest(model_name=name)
         self._retry(functools.partial(self._ask, self._catalog.Unload, request), timeout)
 
@@ -168,8 +186,17 @@ class Client:
         """Runs an operator or a model, and returns its result, or a dict if it has several.
 
         The result is written into `out` if that is given, and may be partial after a failure. The
-        other arguments are those of `stream`.
+        other arguments are those of `stream`. A pipeline also takes a nibabel or SimpleITK image,
+        or a list with one for each channel, and then returns images.
         """
+        if images := as_images(inputs):
+            if out is not None or options.keys() & {"affine", "axes"}:
+                raise InvalidArgument("out, affine and axes are for arrays, and not for images")
+            scan = from_images(images)
+            result = self.run(name, scan, timeout=timeout, **options)
+            if isinstance(result, dict):
+                return {key: to_image(each, scan, images[0]) for key, each in result.items()}
+            return to_image(result, scan, images[0])
         for target in _numpy_arrays(out):
             if not target.flags.writeable:
                 raise InvalidArgument("out is read-only; open a file for it with mode 'w+' or 'r+'")
@@ -195,6 +222,7 @@ class Client:
         outputs: Sequence[str] = (),
         version: str | int = "",
         progress: Callable[[Progress], None] | bool = False,
+        profile: Callable[[Profile], None] | bool = False,
         timeout: float | None = None,
         **parameters: Any,
     ) -> Stream:
@@ -202,9 +230,11 @@ class Client:
 
         `inputs` is the first input, or a dict of them by name. `outputs` names those wanted, if not
         all. `progress` is a function to call as data moves, or True for a line on standard error.
+        `profile` is a function to call at the end with each node's time, or True to print a table.
         Only the start is retried: chunks that were handed out cannot be taken back.
         """
-        options = {"outputs": outputs, "version": version, "progress": progress, **parameters}
+        options = {"outputs": outputs, "version": version, **parameters}
+        options |= {"progress": progress, "profile": profile}
         return self._retry(lambda deadline: self._open(name, inputs, deadline, **options), timeout)
 
     def conv3d(self, x: Array, w: Array, bias: Array | None = None, **options: Any) -> Array:
@@ -252,12 +282,17 @@ class Client:
         x = as_array(x)
         # NumPy makes float64 by default, and the weights have to be of the input's type.
         weights = {"filter": w} if bias is None else {"filter": w, "bias": bias}
-        weights = {key: as_float(as_array(value), x.dtype.name) for key, value in weights.items()}
+        weights = {
+            key: as_float(as_array(value), working_type(x)) for key, value in weights.items()
+        }
         return self.run(name, {"input": x, **weights}, **options)
 
-    def _ask(self, rpc: Callable[..., Any], request: Any, deadline: float | None) -> Any:
+    def _ask(self, rpc: Any, request: Any, deadline: float | None) -> Any:
         try:
-            return rpc(request, _seconds_until(deadline), self._metadata)
+            call = rpc.future(request, _seconds_until(deadline), self._metadata)
+            return cancellation().watch(call).result()
+        except grpc.FutureCancelledError:
+            raise Cancelled("the request was cancelled") from None
         except grpc.RpcError as error:
             raise from_rpc(error) from None
 
@@ -272,18 +307,37 @@ class Client:
                 model.reason,
                 tuple(map(tensor_info, model.inputs)),
                 tuple(map(tensor_info, model.outputs)),
+                tuple(model.channel_names),
+                dict(sorted(model.label_names.items())),
+                model.channels_last,
             )
             for model in response.models
         ]
 
-    def _input_types(self, name: str, version: str, deadline: float | None) -> dict[str, str]:
-        """Asked each time, since a reload can change them. The server refuses an unknown model."""
-        if name in _OPERATORS:
-            return {}
-        models = [m for m in self._list_models(deadline) if m.name == name and m.inputs]
-        models = [m for m in models if version in ("", m.version)]
-        newest = max(models, key=lambda m: (len(m.version), m.version), default=None)
-        return {each.name: each.dtype for each in newest.inputs} if newest else {}
+    def _fit(
+        self, name: str, version: str, inputs: Any, parameters: dict[str, Any], deadline: Any
+    ) -> tuple[dict[str, Array], tuple[int, ...]]:
+        """Names the inputs and gives them the types and axes wanted. Also says which were added."""
+        # Asked each time, since a reload can change it. The server refuses an unknown model.
+        listed = [] if name in _OPERATORS else self._list_models(deadline)
+        model = newest_version(listed, name, version)
+        types = {each.name: each.dtype for each in model.inputs} if model else {}
+        pipeline = model is not None and model.platform == "pipeline"
+        if not isinstance(inputs, Mapping):
+            inputs = {next(iter(types), "input"): inputs}
+        for each in inputs.values():
+            if as_images(each) or (isinstance(each, Scan) and types and not pipeline):
+                raise InvalidArgument(
+                    f"only run() of a pipeline takes images; give {name} an array"
+                )
+            if isinstance(each, Scan):
+                parameters |= {"affine": each.affine, "axes": "kji"}
+        # A pipeline takes voxels as they were saved.
+        types = {} if pipeline else types
+        arrays = {key: as_float(as_array(each), types.get(key, "")) for key, each in inputs.items()}
+        if model is None:
+            return arrays, fit_operator(name, arrays, parameters)
+        return arrays, fit_model(arrays, model.inputs, model.channels_last)
 
     def _open(
         self,
@@ -295,19 +349,28 @@ class Client:
         outputs: Sequence[str] = (),
         version: str | int = "",
         progress: Callable[[Progress], None] | bool = False,
+        profile: Callable[[Profile], None] | bool = False,
         **parameters: Any,
     ) -> Stream:
-        types = self._input_types(name, str(version), deadline)
-        if not isinstance(inputs, Mapping):
-            inputs = {next(iter(types), "input"): inputs}
-        arrays = {key: as_float(as_array(each), types.get(key, "")) for key, each in inputs.items()}
-        wanted = [outputs] if isinstance(outputs, str) else outputs
-        header = make_header(arrays, parameters, model=name, version=str(version), outputs=wanted)
+        arrays, added_axes = self._fit(name, str(version), inputs, parameters, deadline)
+        header = make_header(
+            arrays,
+            parameters,
+            model=name,
+            version=str(version),
+            outputs=[outputs] if isinstance(outputs, str) else outputs,
+            report_progress=bool(progress),
+            profile=bool(profile),
+        )
         return Stream(
-            lambda requests: self._run_rpc(requests, _seconds_until(deadline), self._metadata),
+            lambda requests: cancellation().watch(
+                self._run_rpc(requests, _seconds_until(deadline), self._metadata)
+            ),
             header,
             list(arrays.values()),
             StatusLine(name) if progress is True else progress or None,
+            functools.partial(print, file=sys.stderr) if profile is True else profile or None,
+            added_axes,
         )
 
     def _retry(self, attempt: Callable[[float | None], T], timeout: float | None) -> T:
@@ -320,7 +383,7 @@ class Client:
                 return attempt(deadline)
             # A server that shuts down cancels the calls that outlast its grace period.
             except (Unavailable, Cancelled) as error:
-                if self._closed:
+                if self._closed or cancellation().requested.is_set():
                     raise
                 pause = 0.05 * 2 ** min(number, 5) * random.uniform(0.5, 1)
                 out_of_time = deadline is not None and time.monotonic() + pause >= deadline
@@ -331,4 +394,4 @@ class Client:
                         f"no answer from {self._address}. Is cuboid-server running there, with "
                         f"the same TLS settings? ({error})"
                     ) from None
-                time.sleep(pause)
+                cancellation().requested.wait(pause)

@@ -73,12 +73,16 @@ class PrivateServer:
             )
         _running.add(self)
 
-    def check_alive(self) -> None:
-        status = self._process.poll() if self._process else None
-        if status is not None:
-            how = f"signal {-status}" if status < 0 else f"status {status}"
-            log = (self.folder / "log").read_text(errors="replace")[-2000:].strip()
-            raise Unavailable(f"the private cuboid-server ended with {how}. {log}".strip())
+    def check_alive(self, patience: float = 0) -> None:
+        """Says why the server ended, if it has, or does within `patience` seconds."""
+        assert self._process
+        try:
+            status = self._process.wait(patience)
+        except subprocess.TimeoutExpired:
+            return
+        how = f"signal {-status}" if status < 0 else f"status {status}"
+        log = (self.folder / "log").read_text(errors="replace")[-2000:].strip()
+        raise Unavailable(f"the private cuboid-server ended with {how}. {log}".strip())
 
     def wait_until_ready(self) -> None:
         while True:

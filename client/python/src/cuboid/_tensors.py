@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,16 +35,32 @@ _HEADER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
+class GridAxis:
+    """Element i along an output's `axis` lies at `start + i * step` along the input's axis."""
+
+    axis: int
+    input_axis: int
+    start: float
+    step: float
+
+
+@dataclass(frozen=True)
 class TensorInfo:
-    """`dtype` is NumPy's name for the type. In a model's description, -1 stands for any size."""
+    """`dtype` is NumPy's name for the type. In a model's description, -1 stands for any size.
+
+    `grid` says where an output lies on the main input, if the server can tell.
+    """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
+    grid: tuple[GridAxis, ...] = field(default=(), compare=False)
 
 
 def tensor_info(message: Any) -> TensorInfo:
-    return TensorInfo(message.name, _TYPE_NAMES.get(message.type, "unknown"), tuple(message.shape))
+    grid = tuple(GridAxis(g.axis, g.input_axis, g.start, g.step) for g in message.grid)
+    dtype = _TYPE_NAMES.get(message.type, "unknown")
+    return TensorInfo(message.name, dtype, tuple(message.shape), grid)
 
 
 def wire_dtype(name: str) -> np.dtype:
@@ -52,7 +69,7 @@ def wire_dtype(name: str) -> np.dtype:
     try:
         import ml_dtypes
     except ImportError:
-        raise CuboidError("NumPy needs the ml_dtypes package for a BF16 result") from None
+        raise CuboidError("NumPy needs the ml_dtypes package for BF16") from None
     return np.dtype(ml_dtypes.bfloat16)
 
 
@@ -69,11 +86,19 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
-class _Rounded:
-    """An array whose boxes are converted to a floating-point type as they are read."""
+class View:
+    """An array that reads a box of another when it is asked for one, and not before."""
 
     def __init__(self, source: Array, dtype: np.dtype) -> None:
-        self._source, self.shape, self.dtype = source, source.shape, dtype
+        self._source, self.dtype = source, dtype
+        self.shape: tuple[int, ...] = getattr(source, "shape", ())
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Any:
+        return self._source[index]
+
+
+class _Rounded(View):
+    """An array whose boxes are converted to a floating-point type as they are read."""
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         box = np.asarray(self._source[index])
@@ -84,23 +109,25 @@ class _Rounded:
         return result
 
 
-class _Retyped:
-    """An array whose slices have another type than it declares, as a scaled NIfTI file's do."""
-
-    def __init__(self, source: Array, dtype: np.dtype) -> None:
-        self._source, self.shape, self.dtype = source, source.shape, dtype
-
-    def __getitem__(self, index: tuple[slice, ...]) -> Any:
-        return self._source[index]
+def from_torch(value: Any) -> Any:
+    """A PyTorch tensor as an array, which shares its memory if that is the CPU's. Else `value`."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "Tensor") or not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype == torch.bfloat16:
+        return value.detach().view(torch.int16).numpy(force=True).view(wire_dtype("bfloat16"))
+    return value.numpy(force=True)
 
 
 def as_array(value: Any) -> Array:
     """Leaves an array that lives on disk where it is, to be read a box at a time."""
-    if isinstance(value, _Rounded | _Retyped):
+    value = from_torch(value)
+    if isinstance(value, View):
         return value
     if isinstance(value, np.ndarray) or not is_array(value):
         return np.asarray(value)
-    return _Retyped(value, np.asarray(value[(slice(0, 1),) * len(value.shape)]).dtype)
+    # Slices may have another type than the array declares, as a scaled NIfTI file's do.
+    return View(value, np.asarray(value[(slice(0, 1),) * len(value.shape)]).dtype)
 
 
 def as_float(array: Array, type_name: str) -> Array:
@@ -129,13 +156,17 @@ def _parameter(name: str, value: Any) -> Any:
         f"parameter {name} must be text, a number or a list of integers, but is {value!r}"
     )
     try:
-        array = np.asarray(value)
+        array = np.asarray(from_torch(value))
     except ValueError:
         raise unusable from None
     if array.ndim == 0 and array.dtype.kind == "b":
         return _wire.Parameter(flag=bool(array))
     if array.ndim == 0 and is_float(array.dtype):
         return _wire.Parameter(number=float(array))
+    if name == "affine" and array.dtype.kind in "iuf" and array.size in (12, 16):
+        return _wire.Parameter(text=",".join(map(str, array.ravel()[:12].tolist())))
+    if array.dtype.kind == "U":
+        return _wire.Parameter(text=",".join(array.ravel()))
     if array.size and array.dtype.kind not in "iu":
         raise unusable
     integers = array.ravel().tolist()

@@ -1,4 +1,7 @@
-"""One attempt at a Run call. gRPC's sending thread uploads while the caller's thread receives."""
+"""One Run call: gRPC's sending thread uploads while the caller's thread receives.
+
+A call is one RPC, as on the server. A request that is retried takes several.
+"""
 
 import queue
 import threading
@@ -12,10 +15,10 @@ import numpy as np
 
 from . import _wire
 from ._errors import CuboidError, from_rpc
+from ._profile import Profile, node_profile
 from ._progress import Progress, StatusLine
 from ._tensors import (
     Array,
-    TensorInfo,
     byte_count,
     read_box,
     slices,
@@ -23,6 +26,7 @@ from ._tensors import (
     upload_boxes,
     wire_dtype,
 )
+from ._volumes import as_seen_by_caller, axes_to_drop, without
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class _Transfer:
         self.uploads: queue.SimpleQueue[Sequence[Any]] = queue.SimpleQueue()
         self.send_error: Exception | None = None
         self.sent = self.to_send = self.received = self.to_receive = 0
+        self.windows = (0, 0)
         self.accepted_at = 0.0
         self._progress = progress
         self._lock = threading.Lock()
@@ -55,9 +60,8 @@ class _Transfer:
             self.received += received
             if self._progress:
                 seconds = time.monotonic() - self.accepted_at
-                self._progress(
-                    Progress(self.sent, self.to_send, self.received, self.to_receive, seconds)
-                )
+                moved = self.sent, self.to_send, self.received, self.to_receive
+                self._progress(Progress(*moved, seconds, *self.windows))
 
     def requests(self, header: Any, inputs: Sequence[Array]) -> Iterator[Any]:
         yield _wire.RunRequest(header=header)
@@ -85,8 +89,9 @@ class _Transfer:
 class Stream:
     """A call that the server has accepted: an iterator over its result's chunks.
 
-    `outputs` describes the whole results and `version` names the model's version. `queue_us` and
-    `compute_us` are set once the last chunk has been read. Closing it early cancels the work.
+    `outputs` describes the whole results and `version` names the model's version. `queue_us`,
+    `compute_us` and, if it was asked for, `profile` are set once the last chunk has been read.
+    Closing it early cancels the work.
     """
 
     def __init__(
@@ -95,7 +100,11 @@ class Stream:
         header: Any,
         inputs: Sequence[Array],
         progress: Callable[[Progress], None] | None,
+        on_profile: Callable[[Profile], None] | None = None,
+        added_axes: Sequence[int] = (),
     ) -> None:
+        self.profile: Profile | None = None
+        self._wants_profile, self._on_profile = header.profile, on_profile
         self.queue_us: int | None = None
         self.compute_us: int | None = None
         self._chunks: Iterator[Any] = iter(())
@@ -104,7 +113,9 @@ class Stream:
         try:
             acceptance = self._receive().acceptance
             self.version: str = acceptance.version
-            self.outputs: tuple[TensorInfo, ...] = tuple(map(tensor_info, acceptance.outputs))
+            outputs = [tensor_info(output) for output in acceptance.outputs]
+            self._dropped_axes = [axes_to_drop(output.shape, added_axes) for output in outputs]
+            self.outputs = tuple(as_seen_by_caller(output, added_axes) for output in outputs)
             transfer.to_send = sum(byte_count(inputs[up.tensor]) for up in acceptance.uploads)
             transfer.to_receive = sum(map(byte_count, self.outputs))
             transfer.accepted_at = time.monotonic()
@@ -122,8 +133,17 @@ class Stream:
         except StopIteration:
             raise CuboidError("the server ended the call before its summary") from None
         self._chunks = iter(response.chunks)
+        transfer, windows = self._transfer, self._transfer.windows
+        if response.HasField("progress"):
+            windows = response.progress.windows_done, response.progress.windows_total
         if response.HasField("summary"):
             self.queue_us, self.compute_us = response.summary.queue_us, response.summary.compute_us
+            windows = windows[1], windows[1]
+            if self._wants_profile:
+                self.profile = Profile(tuple(map(node_profile, response.summary.profile)))
+        changed, transfer.windows = windows != transfer.windows, windows
+        if changed and transfer.accepted_at:
+            transfer.count()
         return response
 
     def _finish(self) -> None:
@@ -132,6 +152,10 @@ class Stream:
         transfer.call.code()
         if transfer.received != transfer.to_receive:
             raise CuboidError(f"the server sent {transfer.received} of {transfer.to_receive} bytes")
+        self.close()
+        on_profile, self._on_profile = self._on_profile, None
+        if on_profile and self.profile:
+            on_profile(self.profile)
 
     def __next__(self) -> Chunk:
         try:
@@ -140,10 +164,11 @@ class Stream:
                     self._finish()
                     raise StopIteration
                 self._receive()
-            output = self.outputs[chunk.tensor]
-            data = np.frombuffer(chunk.data, wire_dtype(output.dtype)).reshape(tuple(chunk.shape))
+            output, dropped = self.outputs[chunk.tensor], self._dropped_axes[chunk.tensor]
+            offset, shape = without(chunk.offset, dropped), without(chunk.shape, dropped)
+            data = np.frombuffer(chunk.data, wire_dtype(output.dtype)).reshape(shape)
             self._transfer.count(received=data.nbytes)
-            return Chunk(output.name, slices(chunk.offset, chunk.shape), data)
+            return Chunk(output.name, slices(offset, shape), data)
         except BaseException:
             self.close()
             raise

@@ -1,0 +1,36 @@
+"""NRRD, MetaImage and GIPL, through SimpleITK."""
+
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..._images import from_simpleitk, to_simpleitk
+from . import ending, sibling
+from .source import Legend, Reading, Source
+
+_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".gipl": "Gipl"}
+
+
+def _reason(error: RuntimeError) -> str:
+    """Leaves out the lines that say where in ITK's source it was raised."""
+    return str(error).split("\n", 1)[-1]
+
+
+def read(path: Path, reading: Reading) -> Source:
+    try:
+        image = sitk.ReadImage(str(path), imageIO=f"{_READERS[ending(path)]}ImageIO")
+    except RuntimeError as error:
+        raise ValueError(_reason(error)) from None
+    return Source(from_simpleitk(image), header=min(image.GetDimension(), 3))
+
+
+def write(path: Path, labels: np.ndarray, source: Source, legend: Legend) -> None:
+    image = to_simpleitk(labels, source.scan.affine, source.header or 3)
+    # ITK knows its formats only by endings in small letters.
+    known = sibling(path, ending(path))
+    try:
+        sitk.WriteImage(image, str(known), useCompression=True, compressionLevel=1)
+    except RuntimeError as error:
+        raise OSError(_reason(error)) from None
+    known.rename(path)

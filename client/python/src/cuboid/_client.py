@@ -92,14 +92,16 @@ def _destinations(outputs: Sequence[TensorInfo], out: Any) -> dict[str, Array]:
         array = given.get(output.name)
         if array is None:
             array = np.empty(output.shape, wire_dtype(output.dtype))
-        elif not is_array(array):
+        elif getattr(array, "is_cpu", True) is False:
+            raise InvalidArgument(f"out is a tensor on {array.device}, and not in the CPU's memory")
+        elif not is_array(view := from_torch(array)):
             raise InvalidArgument(
                 f"out must be an array, not {type(array).__name__}; "
                 "numpy.lib.format.open_memmap makes one in a file"
             )
-        elif (tuple(array.shape), array.dtype.name) != (output.shape, output.dtype):
+        elif (tuple(view.shape), view.dtype.name) != (output.shape, output.dtype):
             raise InvalidArgument(
-                f"out is {array.dtype.name} {tuple(array.shape)}, "
+                f"out is {view.dtype.name} {tuple(view.shape)}, "
                 f"but {output.name} is {output.dtype} {output.shape}"
             )
         results[output.name] = array
@@ -206,8 +208,9 @@ class Client:
         def attempt(deadline: float | None) -> dict[str, Array]:
             with self._open(name, inputs, deadline, **options) as stream:
                 results = _destinations(stream.outputs, out)
+                targets = {key: from_torch(array) for key, array in results.items()}
                 for chunk in stream:
-                    results[chunk.name][chunk.index] = chunk.data
+                    targets[chunk.name][chunk.index] = chunk.data
             return results
 
         results = self._retry(attempt, timeout)

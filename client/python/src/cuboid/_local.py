@@ -1,6 +1,5 @@
 """A private cuboid-server for one program: started on demand, and gone when the program is."""
 
-import contextlib
 import importlib.util
 import os
 import re
@@ -10,7 +9,7 @@ import subprocess
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +54,15 @@ class PrivateServer:
         command = [_find_program(), f"--listen={self.address}", "--stop-on-stdin-close"]
         for name, value in {"log_level": "warning", "grace_period": 0, **flags}.items():
             if value is not None:
-                command.append(f"--{name.replace('_', '-')}={value}")
+                text = str(value).lower() if isinstance(value, bool) else value
+                command.append(f"--{name.replace('_', '-')}={text}")
         variables = {
             name: value
             for name, value in os.environ.items()
             if not _SHARED_SERVER_VARIABLES.fullmatch(name)
         }
         with (self.folder / "log").open("wb") as log:
-            # In a session of its own, Ctrl-C cancels a call and leaves the server for the next.
+            # In a session of its own, Ctrl-C cancels a request and leaves the server for the next.
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
@@ -96,10 +96,7 @@ class PrivateServer:
         if self._process and self._process.stdin:
             self._process.stdin.close()
 
-    def __enter__(self) -> "PrivateServer":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if os.getpid() != self._owner:
             return
         if self._process:
@@ -120,16 +117,29 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_release_inputs)
 
 
-@contextlib.contextmanager
-def local(model_dir: str | os.PathLike[str] | None = None, **flags: Any) -> Iterator[Client]:
+class _LocalClient(Client):
+    def __init__(self, server: PrivateServer) -> None:
+        super().__init__(server.address)
+        self._stop_server = weakref.finalize(self, server.close)
+
+    def close(self) -> None:
+        super().close()
+        self._stop_server()
+
+
+def local(model_dir: str | os.PathLike[str] | None = None, **flags: Any) -> Client:
     """Starts a server that only this user can reach, and gives a `Client` of it.
 
         with cuboid.local(model_dir="models", threads=4, memory_limit="2G") as client: ...
 
-    Further keywords are the server's flags. The server ends with the block, or with this process.
+    Further keywords are the server's flags. The server ends when the client is closed or
+    collected, or when this process ends.
     """
-    with PrivateServer() as server:
+    server = PrivateServer()
+    try:
         server.start({"model_dir": model_dir and os.fspath(model_dir), **flags})
         server.wait_until_ready()
-        with Client(server.address) as client:
-            yield client
+        return _LocalClient(server)
+    except BaseException:
+        server.close()
+        raise

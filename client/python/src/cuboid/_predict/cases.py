@@ -83,6 +83,7 @@ def _cases_of_folder(scans: list[Path], given: argparse.Namespace) -> list[Case]
 
 def _check_outputs(cases: list[Case]) -> None:
     inputs = {channel.resolve() for case in cases for channel in case.channels}
+    inputs |= {folder for path in inputs for folder in path.parents}
     for path, count in Counter(path.resolve() for case in cases for path in case.outputs).items():
         if path in inputs:
             raise ValueError(f"the result would overwrite the scan {path}; give another -o")

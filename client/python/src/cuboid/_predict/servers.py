@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from .._channel import Tls
 from .._client import Client, ModelInfo, newest_version
-from .._errors import Cancelled, Unavailable
+from .._errors import Cancelled, NotFound, Unavailable
 from .._local import PrivateServer
 from .model import Model
 from .report import say
@@ -53,7 +53,8 @@ class Servers(contextlib.ExitStack):
                 self._addresses[Client(address, tls=tls, token=token)] = address
         else:
             assert self._model.folder
-            self._private = server = self.enter_context(PrivateServer())
+            self._private = server = PrivateServer()
+            self.callback(server.close)
             self.name, models = "model", server.folder / "models"
             models.mkdir()
             (models / self.name).symlink_to(self._model.folder.resolve())
@@ -104,7 +105,7 @@ class Servers(contextlib.ExitStack):
         client.close()
         self._free = [each for each in self._free if each is not client]
         if self._addresses:
-            say(f"{error} Going on with the other servers")
+            say(f"going on without one of the servers: {error}")
             return
         self._failure = error
         if self._private:
@@ -127,6 +128,9 @@ class Servers(contextlib.ExitStack):
             except Unavailable as error:
                 with self._changed:
                     self._drop(client, error)
+            except NotFound as error:  # It would fail one case after another, and quickly.
+                with self._changed:
+                    self._drop(client, Unavailable(f"{self._addresses.get(client)}: {error}"))
             except (Cancelled, ValueError):  # Also what a client raises once it has been closed.
                 if client in self._addresses:
                     raise

@@ -20,6 +20,7 @@ __all__ = ["ENDINGS", "Legend", "Reading", "Source"]
 ENDINGS = {
     ".nii.gz": "nifti",
     ".nii": "nifti",
+    ".hdr": "nifti",
     ".nrrd": "itk",
     ".nhdr": "itk",
     ".mha": "itk",

@@ -45,14 +45,15 @@ def read(path: Path, reading: Reading) -> Source:
     with _open(path) as file:
         # nibabel mends a header as it loads it, which would hide the contradiction.
         header = type(image.header).from_fileobj(file, check=False)
-        if header["bitpix"] != 8 * image.dataobj.dtype.itemsize:
-            raise ValueError(f"bitpix is {header['bitpix']}, but the type is {image.dataobj.dtype}")
+    if header["bitpix"] != 8 * image.dataobj.dtype.itemsize:
+        raise ValueError(f"bitpix is {header['bitpix']}, but the type is {image.dataobj.dtype}")
+    with _open(Path(image.file_map["image"].filename)) as file:
         stored = _stored_voxels(file, image.dataobj)
     # ITK's reader of NIfTI does this before nnU-Net sees the scan. Otherwise the server refuses it.
     if reading.tool == "nnunet" and "SimpleITK" in reading.reader and stored.dtype.kind == "f":
         _zero_nonfinite(stored)
     scan = from_nibabel(image, stored, reading.tool in ("nnunet", "totalsegmentator"))
-    oriented = bool(header["sform_code"] or header["qform_code"])
+    oriented = bool(header.get("sform_code") or header.get("qform_code"))
     return Source(scan, image, oriented)
 
 
@@ -64,6 +65,11 @@ def write(path: Path, labels: np.ndarray, source: Source, legend: Legend) -> Non
         image.header.set_xyzt_units("mm")
         image.set_sform(source.scan.affine, "scanner")
         image.set_qform(source.scan.affine, "scanner")
+    if path.name.lower().endswith(".hdr"):
+        nibabel.Nifti1Pair.from_image(image).to_filename(path)
+        return
+    if not isinstance(image, nibabel.Nifti1Image):
+        image = nibabel.Nifti1Image.from_image(image)
     with path.open("wb") as file:
         if path.name.lower().endswith(".gz"):
             with igzip.IGzipFile("", "wb", 1, file, mtime=0) as compressed:

@@ -11,6 +11,7 @@
 #include "kernels/base/status.h"
 #include "server/models/builtin/builtin.h"
 #include "server/models/onnx/onnx_model.h"
+#include "server/models/pipeline/pipeline_model.h"
 #include "server/models/plan_cache.h"
 
 namespace cuboid {
@@ -59,7 +60,7 @@ std::string WithLoadAdvice(std::string_view state, const std::string& name) {
 // Messages call the file `shown`.
 ModelPtr ReadModel(const fs::path& path, const std::string& shown,
                    const OnnxModelOptions& options) {
-  Require(!IsPipeline(path), "pipelines are not supported");
+  if (IsPipeline(path)) return LoadPipeline(options);
   std::error_code error;
   const uintmax_t size = fs::file_size(path, error);
   Require(!error, "cannot read '", shown, "': ", error.message());

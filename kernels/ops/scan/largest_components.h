@@ -1,0 +1,29 @@
+// Keeps the largest connected parts of some labels, and sets their other parts to 0.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "kernels/ops/description.h"
+
+namespace cuboid::scan {
+
+struct LargestComponents {
+  static constexpr std::string_view kKind = "LargestComponents";
+
+  // Empty for all but 0.
+  std::vector<int64_t> labels;
+  // Whether the labels count as one.
+  bool joint = false;
+  // Neighbours share a face (1), an edge (2) or a corner (3).
+  int connectivity = 3;
+  int64_t count = 1;
+  // Otherwise, of equal parts, the one that starts later wins.
+  bool keep_ties = false;
+
+  TensorSpec Output(Specs inputs) const;
+  OperatorPtr Choose(const Target& target, Specs inputs) const;
+};
+
+}  // namespace cuboid::scan

@@ -3,6 +3,7 @@ find_package(Protobuf REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(CLI11 REQUIRED)
+find_package(OpenMP REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core prometheus-cpp-pull)
 find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
@@ -21,7 +22,7 @@ cuboid_library(cuboid_rpc SOURCES rpc/*.cc
           spdlog::spdlog nlohmann_json::nlohmann_json)
 target_compile_definitions(cuboid_rpc PUBLIC CUBOID_VERSION="${PROJECT_VERSION}")
 
-add_executable(cuboid-server main.cc)
-target_link_libraries(cuboid-server PRIVATE cuboid_rpc CLI11::CLI11)
+add_executable(cuboid-server main.cc flags.cc)
+target_link_libraries(cuboid-server PRIVATE cuboid_rpc CLI11::CLI11 OpenMP::OpenMP_CXX)
 # Option parsing runs once, and compiles several times faster unoptimised.
-target_compile_options(cuboid-server PRIVATE -O0)
+set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -25,6 +25,7 @@ struct Backend {
   std::vector<std::string> tokens;
   int64_t max_message_bytes;
   Clock::duration stall_timeout;
+  bool strict_readiness;
 
   // Set at shutdown: new work is refused, and health checks say so.
   std::atomic<bool> draining = false;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cctype>
 #include <chrono>
+#include <future>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -18,6 +19,7 @@ namespace {
 // gRPC allows 8 KiB of trailers, and may write a byte as three.
 constexpr size_t kMaxTextBytes = 2000;
 constexpr size_t kQueuedLines = 2048;
+constexpr std::chrono::seconds kLastLinesTime(2);
 
 struct State {
   LogFormat format = LogFormat::kText;
@@ -44,7 +46,15 @@ spdlog::level::level_enum ToSpdlog(LogLevel level) {
   return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
 }
 
+// Most text needs no escapes, and a flood of refusals should not pay for them.
+bool IsPlain(std::string_view text) {
+  return text.size() <= kMaxTextBytes && std::all_of(text.begin(), text.end(), [](char c) {
+           return c >= ' ' && c <= '~' && c != '"' && c != '\\';
+         });
+}
+
 std::string Quoted(std::string_view text) {
+  if (IsPlain(text)) return '"' + std::string(text) + '"';
   const nlohmann::json value = text.size() <= kMaxTextBytes
                                    ? std::string(text)
                                    : std::string(text.substr(0, kMaxTextBytes)) + "...";
@@ -60,7 +70,7 @@ bool IsWord(std::string_view text) {
 
 }  // namespace
 
-Logging::Logging(LogFormat format, LogLevel level) {
+void StartLogging(LogFormat format, LogLevel level) {
   state.format = format;
   state.writer = std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
   state.logger = std::make_shared<spdlog::async_logger>(
@@ -75,9 +85,12 @@ Logging::Logging(LogFormat format, LogLevel level) {
                             spdlog::pattern_time_type::utc);
 }
 
-Logging::~Logging() {
+bool StopLogging() {
   state.logger->set_level(spdlog::level::off);
-  state.writer.reset();
+  std::packaged_task<void()> join_writer([] { state.writer.reset(); });
+  const std::future<void> joined = join_writer.get_future();
+  std::thread(std::move(join_writer)).detach();
+  return joined.wait_for(kLastLinesTime) == std::future_status::ready;
 }
 
 void Log(LogLevel level, std::string_view event, std::initializer_list<LogField> fields) {
@@ -100,6 +113,7 @@ void Log(LogLevel level, std::string_view event, std::initializer_list<LogField>
 }
 
 std::string Presentable(std::string_view text) {
+  if (IsPlain(text)) return std::string(text);
   return nlohmann::json::parse(Quoted(text)).get<std::string>();
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <fstream>
 #include <iterator>
 #include <limits>
@@ -23,6 +24,19 @@ constexpr int kComputeThreadsPerNetworkThread = 8;
 
 Clock::duration Seconds(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+int DefaultThreads() {
+  const char* const variable = std::getenv("OMP_NUM_THREADS");
+  if (variable == nullptr) return AvailableCpus();
+  int wanted = 0;
+  std::istringstream(variable) >> wanted;
+  const int threads = wanted > 0 ? std::min(wanted, AvailableCpus()) : AvailableCpus();
+  Log(wanted > 0 ? LogLevel::kInfo : LogLevel::kWarning,
+      wanted > 0 ? "OMP_NUM_THREADS limits the threads; --threads overrides it"
+                 : "OMP_NUM_THREADS is not a number of threads, and is ignored",
+      {{"value", variable}});
+  return threads;
 }
 
 // Empty for an empty path.
@@ -51,6 +65,7 @@ std::vector<std::string> ReadTokens(const std::filesystem::path& path) {
 }
 
 std::string WithPort(const std::string& address, int port) {
+  if (address.starts_with("unix:")) return address;
   return StrCat(address.substr(0, address.rfind(':')), ":", port);
 }
 
@@ -65,7 +80,7 @@ void TuneHeap(const MemoryShares& memory) {
 }  // namespace
 
 void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
-  const int threads = options.threads > 0 ? options.threads : AvailableCpus();
+  const int threads = options.threads > 0 ? options.threads : DefaultThreads();
   const int threads_per_worker = std::max(threads / options.workers, 1);
   const MemoryShares memory(
       options.memory_limit > 0 ? options.memory_limit : AvailableMemory() / 100 * 85, threads);
@@ -118,7 +133,8 @@ void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
                      disk,
                      ReadTokens(options.token_file),
                      max_message_bytes,
-                     transport_options.stall_timeout};
+                     transport_options.stall_timeout,
+ options.strict_readiness};
   if (!options.metrics_listen.empty()) {
     const int port = metrics.Expose(options.metrics_listen);
     Log(LogLevel::kInfo,

@@ -23,6 +23,7 @@ struct ServerOptions {
   std::filesystem::path tls_key;
   std::filesystem::path tls_client_ca;
   std::filesystem::path token_file;
+  bool strict_readiness = false;
   // In seconds.
   double stall_timeout = 30;
   double grace_period = 25;

@@ -86,11 +86,18 @@ int AvailableCpus(const fs::path& root) {
 
 int64_t AvailableMemory(const fs::path& root) {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const auto apply = [&bytes](int64_t limit) {
+    if (limit > 0) bytes = std::min(bytes, limit);
+  };
   for (const fs::path& folder : CgroupFolders(root, "memory")) {
     for (const char* name : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
-      if (const int64_t limit = ReadNumbers(folder / name)[0]; limit > 0) {
-        bytes = std::min(bytes, limit);
-      }
+      apply(ReadNumbers(folder / name)[0]);
+    }
+    // Version 1 tells here of a limit on an ancestor that the container cannot see.
+    std::ifstream statistics(folder / "memory.stat");
+    std::string name;
+    for (int64_t value = 0; statistics >> name >> value;) {
+      if (name == "hierarchical_memory_limit") apply(value);
     }
   }
   return bytes;

@@ -10,16 +10,17 @@ find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
 
 add_subdirectory(models)
 
-cuboid_library(cuboid_schedule SOURCES schedule/*.cc PUBLIC cuboid_graph Threads::Threads)
+cuboid_library(cuboid_schedule SOURCES schedule/*.cc PUBLIC cuboid_models Threads::Threads)
 
 # Between messages and jobs. It has no gRPC, which keeps it quick to compile and easy to fuzz.
 cuboid_library(cuboid_codec SOURCES rpc/codec/*.cc
-  PUBLIC cuboid_schedule cuboid_models cuboid_v1_proto cuboid_oip_proto)
+  PUBLIC cuboid_schedule cuboid_models cuboid_v1_proto cuboid_oip_proto
+  PRIVATE nlohmann_json::nlohmann_json)
 
 cuboid_library(cuboid_rpc SOURCES rpc/*.cc
   PUBLIC cuboid_codec
   PRIVATE cuboid_health_proto PkgConfig::GRPC ${GRPC_REFLECTION_LIBRARY} PkgConfig::PROMETHEUS
-          spdlog::spdlog nlohmann_json::nlohmann_json)
+          spdlog::spdlog)
 target_compile_definitions(cuboid_rpc PUBLIC CUBOID_VERSION="${PROJECT_VERSION}")
 
 add_executable(cuboid-server main.cc flags.cc)

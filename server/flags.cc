@@ -120,8 +120,7 @@ void Declare(CLI::App& app, Flags& flags, LogNames& log) {
              "Report not ready while a model has failed to load");
   add_switch("stop-on-stdin-close", flags.stop_on_stdin_close,
              "Stop at once when standard input ends, as a pipe does when its writer dies");
-  add("log-format", log.format, "NAME", "text or json (text)")
-      ->transform(one_of(kLogFormats));
+  add("log-format", log.format, "NAME", "text or json (text)")->transform(one_of(kLogFormats));
   add("log-level", log.level, "NAME", "debug, info, warning or error (info)")
       ->transform(one_of(kLogLevels));
   app.set_version_flag("--version", "cuboid-server " CUBOID_VERSION);
@@ -148,7 +147,8 @@ void RequireTlsPair(const ServerOptions& server) {
     throw CLI::RequiresError("--tls-cert", "--tls-key");
   }
   if (server.tls_cert.empty() && !(server.tls_key.empty() && server.tls_client_ca.empty())) {
-    throw CLI::RequiresError(server.tls_key.empty() ? "--tls-client-ca" : "--tls-key", "--tls-cert");
+    throw CLI::RequiresError(server.tls_key.empty() ? "--tls-client-ca" : "--tls-key",
+                             "--tls-cert");
   }
 }
 

@@ -115,7 +115,7 @@ HealthResponse HealthOf(const Backend& backend, const std::string& service) {
     response.set_status(HealthResponse::SERVING);
   } else if (service.empty() || service == "cuboid.v1.Inference" ||
              service == "inference.GRPCInferenceService") {
-    response.set_status(backend.draining ? HealthResponse::NOT_SERVING : HealthResponse::SERVING);
+    response.set_status(backend.ready() ? HealthResponse::SERVING : HealthResponse::NOT_SERVING);
   } else {
     response.set_status(HealthResponse::SERVICE_UNKNOWN);
   }

@@ -17,6 +17,9 @@ struct Backend {
   // Throws UNAUTHENTICATED unless the call has one of the tokens, or there are none.
   void Authenticate(const Call& call) const;
 
+  // What readiness checks report.
+  bool ready() const { return !draining && !(strict_readiness && repository.HasBrokenModel()); }
+
   Repository& repository;
   Engine& engine;
   Metrics& metrics;

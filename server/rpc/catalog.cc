@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "server/rpc/codec/text.h"
 #include "server/rpc/log.h"
 
 namespace cuboid::server::catalog {
@@ -42,6 +43,26 @@ void DescribeTensors(const ModelDescription& model, Message& message) {
   for (const TensorSignature& output : model.outputs) Describe(output, *message.add_outputs());
 }
 
+void SetParameters(const ModelDescription& model, inference::ModelConfig& config) {
+  const auto set = [&config](const char* name, const std::string& value) {
+    (*config.mutable_parameters())[name].set_string_value(value);
+  };
+  std::string channels;
+  for (const std::string& name : model.channel_names) channels += "," + Quoted(name);
+  if (!channels.empty()) set("channel_names", "[" + channels.substr(1) + "]");
+  std::string labels;
+  for (const auto& [label, name] : model.label_names) {
+    labels += StrCat(",\"", label, "\":", Quoted(name));
+  }
+  if (!labels.empty()) set("label_names", "{" + labels.substr(1) + "}");
+  if (model.channels_last) set("channels_last", "true");
+}
+
+void RequireOnlyRepository(const std::string& name) {
+  Require(name.empty(), "repository_name is '", name,
+          "', and must be empty: the server has one repository, its --model-dir");
+}
+
 void SetDuration(int64_t count, Clock::duration time, inference::StatisticDuration& duration) {
   duration.set_count(count);
   duration.set_ns(std::chrono::nanoseconds(time).count());
@@ -63,6 +84,14 @@ void Describe(const ModelTotals& totals, inference::ModelStatistics& statistics)
 
 }  // namespace
 
+void LogLoaded(const IndexEntry& entry) {
+  Log(entry.reason.empty() ? LogLevel::kInfo : LogLevel::kWarning,
+      entry.model ? "loaded" : "load failed",
+      {{"model", entry.name},
+       {"version", entry.version},
+       {entry.model ? "warning" : "error", entry.reason}});
+}
+
 v1::ListModelsResponse ListModels(Backend& backend, const v1::ListModelsRequest& /*request*/) {
   v1::ListModelsResponse response;
   for (const IndexEntry& entry : backend.repository.Index()) {
@@ -72,8 +101,20 @@ v1::ListModelsResponse ListModels(Backend& backend, const v1::ListModelsRequest&
     info.set_ready(entry.model != nullptr);
     info.set_reason(Presentable(entry.reason));
     info.set_platform("onnx");
-    if (entry.model) DescribeTensors(entry.model->description(), info);
+    if (!entry.model) continue;
+    const ModelDescription& model = entry.model->description();
+    DescribeTensors(model, info);
+    for (const std::string& name : model.channel_names) info.add_channel_names(name);
+    info.mutable_label_names()->insert(model.label_names.begin(), model.label_names.end());
+    info.set_channels_last(model.channels_last);
   }
+  const Scheduler& scheduler = backend.engine.scheduler();
+  v1::ServerInfo& server = *response.mutable_server();
+  server.set_version(CUBOID_VERSION);
+  server.set_threads(scheduler.workers() * scheduler.threads_per_worker());
+  server.set_workers(scheduler.workers());
+  server.set_isa(std::string(Name(backend.engine.machine().isa)));
+  server.set_memory_limit(backend.engine.memory().limit);
   return response;
 }
 
@@ -87,7 +128,7 @@ inference::ServerLiveResponse ServerLive(Backend& /*backend*/,
 inference::ServerReadyResponse ServerReady(Backend& backend,
                                            const inference::ServerReadyRequest& /*request*/) {
   inference::ServerReadyResponse response;
-  response.set_ready(!backend.draining);
+  response.set_ready(backend.ready());
   return response;
 }
 
@@ -139,6 +180,7 @@ inference::ModelConfigResponse ModelConfig(Backend& backend,
   for (const TensorSignature& output : model->description().outputs) {
     Configure(output, *config.add_output());
   }
+  SetParameters(model->description(), config);
   return response;
 }
 
@@ -164,6 +206,7 @@ inference::ModelStatisticsResponse ModelStatistics(
 
 inference::RepositoryIndexResponse RepositoryIndex(
     Backend& backend, const inference::RepositoryIndexRequest& request) {
+  RequireOnlyRepository(request.repository_name());
   inference::RepositoryIndexResponse response;
   for (const IndexEntry& entry : backend.repository.Index()) {
     if (request.ready() && !entry.model) continue;
@@ -178,6 +221,7 @@ inference::RepositoryIndexResponse RepositoryIndex(
 
 inference::RepositoryModelLoadResponse RepositoryModelLoad(
     Backend& backend, const inference::RepositoryModelLoadRequest& request) {
+  RequireOnlyRepository(request.repository_name());
   for (const auto& parameter : request.parameters()) {
     Fail(StatusCode::kInvalidArgument, "the parameter '", parameter.first,
          "' is not supported: a model is loaded as it is in --model-dir");
@@ -191,12 +235,15 @@ inference::RepositoryModelLoadResponse RepositoryModelLoad(
         {{"model", request.model_name()}, {"error", error.what()}});
     throw;
   }
-  Log(LogLevel::kInfo, "loaded", {{"model", request.model_name()}});
+  for (const IndexEntry& entry : backend.repository.Index()) {
+    if (entry.name == request.model_name()) LogLoaded(entry);
+  }
   return {};
 }
 
 inference::RepositoryModelUnloadResponse RepositoryModelUnload(
     Backend& backend, const inference::RepositoryModelUnloadRequest& request) {
+  RequireOnlyRepository(request.repository_name());
   backend.repository.Unload(request.model_name());
   backend.engine.FitCaches(0);
   Log(LogLevel::kInfo, "unloaded", {{"model", request.model_name()}});

@@ -7,6 +7,9 @@
 
 namespace cuboid::server::catalog {
 
+// Logs how the loading of one version went.
+void LogLoaded(const IndexEntry& entry);
+
 v1::ListModelsResponse ListModels(Backend& backend, const v1::ListModelsRequest& request);
 
 inference::ServerLiveResponse ServerLive(Backend& backend,

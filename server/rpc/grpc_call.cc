@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/rpc/log.h"
+#include "server/rpc/codec/text.h"
 
 namespace cuboid::server {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "server/rpc/codec/oip_codec.h"
 #include "server/rpc/codec/run_codec.h"
+#include "server/rpc/codec/text.h"
 #include "server/rpc/log.h"
 
 namespace cuboid::server {

@@ -10,14 +10,13 @@
 #include <chrono>
 #include <future>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <thread>
+
+#include "server/rpc/codec/text.h"
 
 namespace cuboid::server {
 namespace {
 
-// gRPC allows 8 KiB of trailers, and may write a byte as three.
-constexpr size_t kMaxTextBytes = 2000;
 constexpr size_t kQueuedLines = 2048;
 constexpr std::chrono::seconds kLastLinesTime(2);
 
@@ -44,21 +43,6 @@ class Nap final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
   return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
-}
-
-// Most text needs no escapes, and a flood of refusals should not pay for them.
-bool IsPlain(std::string_view text) {
-  return text.size() <= kMaxTextBytes && std::all_of(text.begin(), text.end(), [](char c) {
-           return c >= ' ' && c <= '~' && c != '"' && c != '\\';
-         });
-}
-
-std::string Quoted(std::string_view text) {
-  if (IsPlain(text)) return '"' + std::string(text) + '"';
-  const nlohmann::json value = text.size() <= kMaxTextBytes
-                                   ? std::string(text)
-                                   : std::string(text.substr(0, kMaxTextBytes)) + "...";
-  return value.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
 }
 
 bool IsWord(std::string_view text) {
@@ -110,11 +94,6 @@ void Log(LogLevel level, std::string_view event, std::initializer_list<LogField>
     }
   }
   state.logger->log(ToSpdlog(level), line);
-}
-
-std::string Presentable(std::string_view text) {
-  if (IsPlain(text)) return std::string(text);
-  return nlohmann::json::parse(Quoted(text)).get<std::string>();
 }
 
 }  // namespace cuboid::server

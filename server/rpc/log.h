@@ -24,7 +24,4 @@ bool StopLogging();
 // Users' text belongs in fields, where it is quoted.
 void Log(LogLevel level, std::string_view event, std::initializer_list<LogField> fields = {});
 
-// Valid UTF-8 that is short enough for a status message or a log line.
-std::string Presentable(std::string_view text);
-
 }  // namespace cuboid::server

@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "server/rpc/backend.h"
+#include "server/rpc/catalog.h"
 #include "server/rpc/log.h"
 #include "server/rpc/transport.h"
 #include "server/schedule/host.h"
@@ -114,9 +115,7 @@ void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
                          .model_bytes = memory.usable / 2,
                          .folding_bytes = std::min(memory.usable / 8, 1024 * kMiB)});
   for (const IndexEntry& entry : repository.Index()) {
-    if (entry.model && entry.model->description().platform == "builtin") continue;
-    Log(entry.model ? LogLevel::kInfo : LogLevel::kWarning, entry.model ? "loaded" : "load failed",
-        {{"model", entry.name}, {"version", entry.version}, {"error", entry.reason}});
+    if (!entry.model || entry.model->description().platform != "builtin") catalog::LogLoaded(entry);
   }
   Engine engine({.machine = machine,
                  .workers = options.workers,
@@ -134,7 +133,7 @@ void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
                      ReadTokens(options.token_file),
                      max_message_bytes,
                      transport_options.stall_timeout,
- options.strict_readiness};
+                     options.strict_readiness};
   if (!options.metrics_listen.empty()) {
     const int port = metrics.Expose(options.metrics_listen);
     Log(LogLevel::kInfo,

@@ -2,40 +2,31 @@
 
 #include <algorithm>
 #include <atomic>
-#include <deque>
-#include <optional>
 #include <utility>
 
-#include "kernels/ops/strided_copy/strided_copy.h"
 #include "server/schedule/engine.h"
 #include "server/schedule/inbox.h"
+#include "server/schedule/input_feeder.h"
 #include "server/schedule/job_plan.h"
+#include "server/schedule/output_batcher.h"
 #include "server/schedule/request_kind.h"
+#include "server/schedule/stopwatch.h"
 
 namespace cuboid::server {
 namespace {
 
 using Buffers = std::vector<std::shared_ptr<Buffer>>;
 
-int64_t BoxBytes(const TensorSpec& tensor, const Box& box) {
-  return ElementCount(box.shape) * SizeOf(tensor.type);
+// A client hears of progress at most so many times.
+constexpr int64_t kProgressReports = 1000;
+
+bool IsNews(const Progress& now, const Progress& told) {
+  if (now.total != told.total) return true;
+  return now.total > 0 &&
+         now.done * kProgressReports / now.total != told.done * kProgressReports / now.total;
 }
 
-// Adds its own lifetime to a total.
-class Stopwatch {
- public:
-  explicit Stopwatch(Clock::duration& total) : total_(total) {}
-  ~Stopwatch() { total_ += Clock::now() - start_; }
-
- private:
-  Clock::duration& total_;
-  Clock::time_point start_ = Clock::now();
-};
-
-class RunningJob final : public Job,
-                         public Task,
-                         public ChunkSink,
-                         public std::enable_shared_from_this<RunningJob> {
+class RunningJob final : public Job, public Task, public std::enable_shared_from_this<RunningJob> {
  public:
   RunningJob(Engine& engine, JobRequest request, std::shared_ptr<JobObserver> observer)
       : Task(engine.scheduler(), DemandOf(request)),
@@ -78,8 +69,9 @@ class RunningJob final : public Job,
       team.CheckCancelled();
       const Next next = Step(team);
       if (next.kind != Next::kSucceeded) return next;
-      result.plan = job_.plan;
-      if (job_.whole) result.whole = WholeOutputs();
+      result.plan = job_plan_.plan;
+      result.profile = std::move(profile_);
+      if (job_plan_.whole) result.whole = WholeOutputs();
     } catch (const std::exception& error) {
       result.status = *team.cancelled ? cancellation() : AsError(error);
     }
@@ -89,17 +81,6 @@ class RunningJob final : public Job,
     engine_.quick_requests().Observe(quick_key_, result);
     std::exchange(observer_, nullptr)->OnFinished(result);
     return {result.status.code() == StatusCode::kOk ? Next::kSucceeded : Next::kFailed};
-  }
-
-  std::byte* Open(int output, const Box& box) override {
-    if (!batch_buffer_) batch_buffer_ = engine_.buffers().Borrow(job_.batch_bytes);
-    const int64_t bytes = BoxBytes(info().outputs[output].spec, box);
-    if (batch_used_ + bytes > job_.batch_bytes) {
-      Fail(StatusCode::kInternal, "one step produced more than one message of results");
-    }
-    std::byte* const data = batch_buffer_->data() + std::exchange(batch_used_, batch_used_ + bytes);
-    if (bytes > 0) batch_.push_back({output, box, {data, static_cast<size_t>(bytes)}});
-    return data;
   }
 
  private:
@@ -114,27 +95,30 @@ class RunningJob final : public Job,
     Buffers buffers;
   };
 
-  const PlanInfo& info() const { return job_.plan->info(); }
-  JobInput& InputOf(int port) { return request_.inputs[job_.request_input[port]]; }
+  const PlanInfo& info() const { return job_plan_.plan->info(); }
 
   Next Step(const Team& team) {
-    if (!job_.plan) {
+    if (!job_plan_.plan) {
       const Stopwatch stopwatch(times_.compute);
-      job_ = PlanJob(engine_, request_, team);
-      engine_.scheduler().Share(*this, job_.plan.get(), info().resident_bytes);
+      job_plan_ = PlanJob(engine_, request_, team);
+      engine_.scheduler().Share(*this, job_plan_.plan.get(), info().resident_bytes);
       // Idle buffers have to make way even if the job then waits.
       if (info().resident_bytes >= kChunkBytes) engine_.FitCaches(0);
-      return {Next::kWaitForMemory, job_.bytes};
+      return {Next::kWaitForMemory, job_plan_.bytes};
     }
-    if (!job_.whole && !std::exchange(accepted_, true)) Accept();
+    if (!feeder_) {
+      feeder_ = std::make_unique<InputFeeder>(engine_, request_.inputs, job_plan_, inbox_,
+                                              *observer_, times_);
+      if (!job_plan_.whole) feeder_->RequestUploads();
+    }
     if (!execution_) {
       // Many jobs are accepted while one waits for its upload. They take no buffers until they run.
-      if (!inbox_.drained() && !TakeChunk()) return {Next::kWaitForWake};
+      if (!feeder_->CanBegin()) return {Next::kWaitForWake};
       Start(team);
       return {Next::kContinue};
     }
     if (state_ == Execution::State::kNeedsInput) {
-      if (!FeedInline(team) && !FeedChunk(team)) return {Next::kWaitForWake};
+      if (!feeder_->Feed(team, *execution_)) return {Next::kWaitForWake};
       state_ = Execution::State::kRunning;
     }
     if (batches_out_ >= kMaxBatchesOut) return {Next::kWaitForWake};
@@ -142,124 +126,43 @@ class RunningJob final : public Job,
       const Stopwatch stopwatch(times_.compute);
       state_ = execution_->Step(team);
     }
-    if (!batch_.empty()) {
-      batch_used_ = 0;
-      observer_->OnOutput({std::exchange(batch_, {}), Hold({std::move(batch_buffer_)})});
-    }
+    if (batcher_) SendBatch();
     return {state_ == Execution::State::kDone ? Next::kSucceeded : Next::kContinue};
   }
 
   void Start(const Team& team) {
-    engine_.FitCaches(job_.bytes - request_.message_bytes);
+    engine_.FitCaches(job_plan_.bytes - request_.message_bytes);
     Bindings bindings = {&engine_.buffers(), &engine_.weights()};
-    if (job_.whole) {
-      for (int port = 0; port < std::ssize(info().inputs); ++port) {
-        JobInput& input = InputOf(port);
-        std::byte* const data = inputs_.emplace_back(Borrow(input.spec))->data();
-        UnpackTimed(team, std::exchange(input.unpack, nullptr), data);
-        bindings.inputs.push_back(data);
-      }
+    if (job_plan_.whole) {
+      bindings.inputs = feeder_->UnpackAll(team);
       for (const Port& port : info().outputs) {
-        bindings.outputs.push_back(outputs_.emplace_back(Borrow(port.spec))->data());
+        outputs_.push_back(engine_.buffers().Borrow(port.spec.bytes()));
+        bindings.outputs.push_back(outputs_.back()->data());
       }
     } else {
-      bindings.sink = this;
+      batcher_ = std::make_unique<OutputBatcher>(info(), engine_.buffers(), job_plan_.batch_bytes);
+      bindings.sink = batcher_.get();
     }
+    if (request_.wants_profile) profile_ = std::make_shared<Profile>();
+    bindings.profile = profile_.get();
     {
       const Stopwatch stopwatch(times_.compute);
-      execution_ = job_.plan->Start(std::move(bindings));
+      execution_ = job_plan_.plan->Start(std::move(bindings));
     }
     engine_.FitCaches(0);
   }
 
-  void Accept() {
-    Uploads uploads;
-    int64_t bytes = 0;
-    for (const int port : info().upload_order) {
-      const JobInput& input = InputOf(port);
-      if (input.spec.bytes() == 0) continue;
-      if (input.unpack) {
-        inline_ports_.push_back(port);
-      } else {
-        uploads.emplace_back(job_.request_input[port], &info().inputs[port]);
-        bytes += input.spec.bytes();
-      }
+  // Progress travels as a batch, so that it cannot pile up for a client that does not read.
+  void SendBatch() {
+    OutputBatch batch;
+    if (request_.wants_progress && IsNews(execution_->progress(), told_)) {
+      batch.progress = told_ = execution_->progress();
     }
-    inbox_.Expect(bytes);
-    observer_->OnAccepted(info(), uploads);
-    if (bytes > 0) observer_->OnInputWanted();
-  }
-
-  // Feeds an input that came with the request: whole, unless the plan takes it only box by box.
-  bool FeedInline(const Team& team) {
-    if (inline_ports_.empty()) return false;
-    const int port = inline_ports_.front();
-    const bool in_boxes = info().order_required && port == info().upload_order.back();
-    if (in_boxes && (next_chunk_ || !inbox_.drained())) return false;
-    JobInput& input = InputOf(port);
-    if (input.unpack) {
-      inputs_ = {Borrow(input.spec)};
-      UnpackTimed(team, std::exchange(input.unpack, nullptr), inputs_[0]->data());
-    }
-    const Stopwatch stopwatch(times_.compute);
-    if (!in_boxes) {
-      inline_ports_.pop_front();
-      execution_->Feed(team, port, WholeBox(input.spec.shape), inputs_[0]->data());
-      return true;
-    }
-    const Port& wanted = info().inputs[port];
-    const BoxGrid grid(input.spec.shape, wanted.box_shape, wanted.axis_order);
-    const Box box = grid[next_inline_box_++];
-    if (next_inline_box_ == grid.size()) inline_ports_.pop_front();
-    const StridedCopy cut = {SizeOf(input.spec.type), box.shape, DenseStrides(input.spec.shape),
-                             DenseStrides(box.shape)};
-    const std::byte* source = inputs_[0]->data();
-    for (size_t axis = 0; axis < box.offset.size(); ++axis) {
-      source += box.offset[axis] * cut.source_strides[axis] * cut.element_size;
-    }
-    std::byte* const data = Staging(BoxBytes(input.spec, box));
-    Copy(engine_.machine(), team, cut, source, data);
-    execution_->Feed(team, port, box, data);
-    return true;
-  }
-
-  // Returns whether there is a next chunk.
-  bool TakeChunk() {
-    if (next_chunk_) return true;
-    Inbox::Taken taken = inbox_.Take();
-    if (taken.wants_more) observer_->OnInputWanted();
-    if (taken.chunk) next_chunk_ = std::make_unique<InputChunk>(std::move(*taken.chunk));
-    return next_chunk_ != nullptr;
-  }
-
-  bool FeedChunk(const Team& team) {
-    if (!TakeChunk()) return false;
-    const InputChunk chunk = std::move(*next_chunk_);
-    next_chunk_.reset();
-    std::byte* const data = Staging(BoxBytes(specs_[chunk.input], chunk.box));
-    UnpackTimed(team, chunk.unpack, data);
-    const auto& inputs = job_.request_input;
-    const auto port = std::find(inputs.begin(), inputs.end(), chunk.input) - inputs.begin();
-    const Stopwatch stopwatch(times_.compute);
-    execution_->Feed(team, static_cast<int>(port), chunk.box, data);
-    return true;
-  }
-
-  void UnpackTimed(const Team& team, const Unpack& unpack, std::byte* target) {
-    const Stopwatch stopwatch(times_.unpack);
-    unpack(team, target);
-  }
-
-  std::shared_ptr<Buffer> Borrow(const TensorSpec& spec) {
-    return engine_.buffers().Borrow(spec.bytes());
-  }
-
-  std::byte* Staging(int64_t bytes) {
-    if (!staging_ || staging_->size() < bytes) {
-      staging_.reset();
-      staging_ = engine_.buffers().Borrow(bytes);
-    }
-    return staging_->data();
+    if (batcher_->empty() && batch.progress.total == 0) return;
+    auto [pieces, buffer] = batcher_->Take();
+    batch.pieces = std::move(pieces);
+    batch.memory = Hold({std::move(buffer)});
+    observer_->OnOutput(batch);
   }
 
   std::shared_ptr<const void> Hold(Buffers buffers) {
@@ -284,14 +187,12 @@ class RunningJob final : public Job,
   void ReleaseAllButResults() {
     execution_.reset();
     inbox_.Discard();
-    next_chunk_.reset();
-    inputs_.clear();
+    feeder_.reset();
+    batcher_.reset();
     outputs_.clear();
-    staging_.reset();
-    batch_buffer_.reset();
-    job_.plan.reset();
+    job_plan_.plan.reset();
     request_ = {};
-    engine_.scheduler().KeepOnly(*this, batches_out_ > 0 ? job_.result_bytes : 0);
+    engine_.scheduler().KeepOnly(*this, batches_out_ > 0 ? job_plan_.result_bytes : 0);
   }
 
   Engine& engine_;
@@ -304,18 +205,13 @@ class RunningJob final : public Job,
   // The rest belongs to the worker whose turn it is.
   JobRequest request_;
   std::shared_ptr<JobObserver> observer_;
-  JobPlan job_;
+  JobPlan job_plan_;
   JobTimes times_;
-  bool accepted_ = false;
-  std::unique_ptr<InputChunk> next_chunk_;
-  Buffers inputs_;
-  Buffers outputs_;
-  std::shared_ptr<Buffer> staging_;
-  std::deque<int> inline_ports_;
-  int64_t next_inline_box_ = 0;
-  std::vector<OutputBatch::Piece> batch_;
-  std::shared_ptr<Buffer> batch_buffer_;
-  int64_t batch_used_ = 0;
+  std::unique_ptr<InputFeeder> feeder_;
+  std::unique_ptr<OutputBatcher> batcher_;  // For a chunked job.
+  Buffers outputs_;                         // For one that runs whole.
+  std::shared_ptr<Profile> profile_;
+  Progress told_;
   std::unique_ptr<Execution> execution_;
   Execution::State state_ = Execution::State::kRunning;
 };

@@ -43,6 +43,8 @@ struct JobRequest {
   // The most that the outputs of kWhole may add up to.
   int64_t max_reply_bytes = kMaxSize;
   Clock::time_point deadline = Clock::time_point::max();
+  bool wants_profile = false;
+  bool wants_progress = false;
 };
 
 struct InputChunk {
@@ -51,6 +53,10 @@ struct InputChunk {
   Box box;
   Unpack unpack;
 };
+
+inline int64_t BoxBytes(const TensorSpec& tensor, const Box& box) {
+  return ElementCount(box.shape) * SizeOf(tensor.type);
+}
 
 // The inputs still to come, in order: each one's index in the request, and its port.
 using Uploads = std::vector<std::pair<int, const Port*>>;
@@ -64,6 +70,8 @@ struct OutputBatch {
   std::vector<Piece> pieces;
   // Keeps the data alive and counted. A job pauses while a few of its batches are held.
   std::shared_ptr<const void> memory;
+  // Its total is zero unless there is news.
+  Progress progress;
 };
 
 struct JobTimes {
@@ -79,6 +87,8 @@ struct JobResult {
   // On success. For kWhole, `whole` has one piece for each of the plan's outputs.
   PlanPtr plan;
   OutputBatch whole;
+  // Where asked for.
+  std::shared_ptr<const Profile> profile;
 };
 
 // Called on workers or within Submit, one call at a time, and must not block.

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kMaxDecidingBytes = kChunkBytes;
 // The call itself, and the buffers that the transport keeps for it.
 constexpr int64_t kCallBytes = int64_t{64} << 10;
+// A long profile, and its message.
+constexpr int64_t kProfileBytes = 4 * kChunkBytes;
 // Chunks on their way in: what the transport reads ahead, the inbox, and a few in between.
 constexpr int64_t kUploadBytes = kReadAheadBytes + Inbox::kFullBytes + 4 * kChunkBytes;
 
@@ -49,7 +51,10 @@ class Planner {
 
   JobPlan Choose() {
     if (request_.transfer == Transfer::kWhole) return Whole();
-    if (chunked_bytes_ == 0 && request_.message_bytes <= kChunkBytes) {
+    // Progress can only follow an acceptance, which a job that runs whole sends last.
+    const bool has_progress =
+        request_.wants_progress && request_.model->description().platform != "builtin";
+    if (chunked_bytes_ == 0 && request_.message_bytes <= kChunkBytes && !has_progress) {
       JobPlan small = Whole();
       if (OutputBytes(small.plan->info()) <= kChunkBytes && Fits(small)) return small;
     }
@@ -65,7 +70,10 @@ class Planner {
     return request_.model->PlanFor(question_, team_);
   }
 
-  int64_t HeldBytes() const { return kCallBytes + request_.message_bytes + inline_bytes_; }
+  int64_t HeldBytes() const {
+    return kCallBytes + request_.message_bytes + inline_bytes_ +
+           (request_.wants_profile ? kProfileBytes : 0);
+  }
 
   // The first budget could not allow for the outputs or the plan itself, whose sizes were unknown.
   void Settle(JobPlan& job, Transfer transfer, int64_t other_bytes) {
@@ -114,7 +122,7 @@ std::string Advice(const JobRequest& request, const JobPlan& job) {
   if (!reason.empty()) advice = StrCat("It cannot run slab by slab: ", reason, ". ");
   advice += "Raise --memory-limit";
   if (job.whole) advice += ", or stream the tensors in chunks with cuboid.v1.Inference/Run";
-  if (request.model->description().platform != "builtin") {
+  if (request.model->description().platform == "onnx") {
     advice += request.parameters.contains("window")
                   ? ", or choose a smaller 'window'"
                   : ", or set the parameter 'window' (such as 96,96,96) for sliding windows";

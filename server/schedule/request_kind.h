@@ -8,7 +8,7 @@
 
 namespace cuboid::server {
 
-// A hash of the model, the parameters, the outputs, and the inputs' names, types and shapes.
+// A hash that is the same for equal requests, as RequestKey defines them.
 size_t ExactKindOf(const JobRequest& request);
 
 // Its size is the elements of the volume: the input named "input", or else the largest. Its kind

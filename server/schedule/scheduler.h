@@ -120,6 +120,7 @@ class Scheduler {
 
   Load load() const;
   int64_t capacity() const { return options_.capacity(); }
+  int workers() const { return options_.workers; }
   int threads_per_worker() const { return options_.threads_per_worker; }
 
  private:

@@ -3,7 +3,7 @@ cuboid_test(schedule_test SOURCES schedule_test.cc run_queue_test.cc LIBRARIES c
 # The same tests with the scheduler's own files under ThreadSanitizer, which mixes with no other.
 if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
   cuboid_test(schedule_tsan_test
-    SOURCES schedule_test.cc ${PROJECT_SOURCE_DIR}/server/schedule/*.cc LIBRARIES cuboid_graph)
+    SOURCES schedule_test.cc ${PROJECT_SOURCE_DIR}/server/schedule/*.cc LIBRARIES cuboid_models)
   target_compile_options(schedule_tsan_test PRIVATE -fsanitize=thread -g1)
   target_link_options(schedule_tsan_test PRIVATE -fsanitize=thread)
 endif()

@@ -59,7 +59,7 @@ struct Echo : ServedModel, Plan, std::enable_shared_from_this<Echo> {
   }
 
   static inline std::atomic<int64_t> in_use = 0;
-  ModelDescription about;
+  ModelDescription about = {.platform = "onnx"};
   Port port = {"x", {DataType::kUint8, {kElements}}, {1}, {0}};
   PlanInfo plan = {{port}, {port}, {0}, true, 0, 0, "node 'norm' needs the whole volume"};
   bool endless = false;

@@ -1,5 +1,7 @@
 #include "server/rpc/codec/oip_codec.h"
 
+#include <array>
+#include <charconv>
 #include <optional>
 #include <utility>
 
@@ -38,6 +40,30 @@ void RefuseExtensions(const Tensor& tensor) {
     Fail(StatusCode::kInvalidArgument, "the parameter '", key, "' of tensor '", tensor.name(),
          "' belongs to an extension that Cuboid does not have");
   }
+}
+
+// One parameter for each member of GridAxis, as a list with all the digits.
+void DescribeGrid(const std::vector<GridAxis>& grid,
+                  ModelInferResponse::InferOutputTensor& output) {
+  const auto add = [&](const char* name, auto member) {
+    std::string& list = *(*output.mutable_parameters())[name].mutable_string_param();
+    for (const GridAxis& axis : grid) {
+      if (!list.empty()) list += ',';
+      std::array<char, 32> digits = {};
+      list.append(digits.data(), std::to_chars(digits.begin(), digits.end(), axis.*member).ptr);
+    }
+  };
+  add("grid_axis", &GridAxis::axis);
+  add("grid_input_axis", &GridAxis::input_axis);
+  add("grid_start", &GridAxis::start);
+  add("grid_step", &GridAxis::step);
+}
+
+// Every request on a stream has one reply. Triton's clients look here to know that it is the last.
+ModelInferResponse FinalMark() {
+  ModelInferResponse mark;
+  (*mark.mutable_parameters())["triton_final_response"].set_bool_param(true);
+  return mark;
 }
 
 }  // namespace
@@ -109,6 +135,7 @@ Outgoing EncodeInferResponse(const std::string& model, const std::string& versio
     output.set_name(port.name);
     output.set_datatype(std::string(Name(port.spec.type)));
     output.mutable_shape()->Add(port.spec.shape.begin(), port.spec.shape.end());
+    if (!port.grid.empty()) DescribeGrid(port.grid, output);
   }
   Outgoing message(envelope, result.whole.memory);
   for (const OutputBatch::Piece& piece : result.whole.pieces) {
@@ -117,7 +144,8 @@ Outgoing EncodeInferResponse(const std::string& model, const std::string& versio
   return message;
 }
 
-Outgoing EncodeStreamResponse(const Outgoing& infer_response) {
+Outgoing EncodeStreamResponse(Outgoing infer_response) {
+  infer_response.AppendFields(FinalMark());
   Outgoing message(ModelStreamInferResponse(), infer_response.memory());
   message.AppendMessage(ModelStreamInferResponse::kInferResponseFieldNumber, infer_response);
   return message;
@@ -126,6 +154,7 @@ Outgoing EncodeStreamResponse(const Outgoing& infer_response) {
 Outgoing EncodeStreamError(const std::string& id, const std::string& message) {
   ModelStreamInferResponse response;
   response.set_error_message(message);
+  *response.mutable_infer_response() = FinalMark();
   response.mutable_infer_response()->set_id(id);
   return Outgoing(response);
 }

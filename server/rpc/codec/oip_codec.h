@@ -14,7 +14,7 @@ Outgoing EncodeInferResponse(const std::string& model, const std::string& versio
                              const std::string& id, const JobResult& result);
 
 // The two forms of a ModelStreamInferResponse.
-Outgoing EncodeStreamResponse(const Outgoing& infer_response);
+Outgoing EncodeStreamResponse(Outgoing infer_response);
 Outgoing EncodeStreamError(const std::string& id, const std::string& message);
 
 }  // namespace cuboid::server

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuboid/v1/cuboid.pb.h"
+#include "server/rpc/codec/text.h"
 
 namespace cuboid::server {
 namespace {
@@ -73,7 +74,26 @@ void Accept(const std::string& version, const PlanInfo& plan, v1::Acceptance& ac
     output.set_name(port.name);
     output.set_type(static_cast<v1::DataType>(port.spec.type));
     output.mutable_shape()->Add(port.spec.shape.begin(), port.spec.shape.end());
+    for (const GridAxis& axis : port.grid) {
+      v1::GridAxis& encoded = *output.add_grid();
+      encoded.set_axis(axis.axis);
+      encoded.set_input_axis(axis.input_axis);
+      encoded.set_start(axis.start);
+      encoded.set_step(axis.step);
+    }
   }
+}
+
+void Describe(const NodeProfile& node, v1::NodeProfile& encoded) {
+  encoded.set_name(Presentable(node.label.name));
+  encoded.set_kind(node.label.kind);
+  encoded.set_algorithm(node.label.algorithm);
+  encoded.mutable_shape()->Add(node.label.shape.begin(), node.label.shape.end());
+  encoded.set_compute_ns(node.compute_ns);
+  encoded.set_flops(node.flops);
+  encoded.mutable_step_start_ns()->Add(node.step_start_ns.begin(), node.step_start_ns.end());
+  encoded.mutable_step_duration_ns()->Add(node.step_duration_ns.begin(),
+                                          node.step_duration_ns.end());
 }
 
 Outgoing WithChunks(const v1::RunResponse& response, const OutputBatch& batch) {
@@ -126,6 +146,8 @@ void DecodeRunHeader(const Rope& message, DecodedRequest& request) {
     job.parameters[name] = DecodeParameter(name, value);
   }
   job.outputs.assign(header.outputs().begin(), header.outputs().end());
+  job.wants_profile = header.profile();
+  job.wants_progress = header.report_progress();
   job.transfer = TransferFor(header, job);
 }
 
@@ -167,13 +189,25 @@ Outgoing EncodeAcceptance(const std::string& version, const PlanInfo& plan,
   return Outgoing(response);
 }
 
-Outgoing EncodeChunks(const OutputBatch& batch) { return WithChunks(v1::RunResponse(), batch); }
+Outgoing EncodeChunks(const OutputBatch& batch) {
+  v1::RunResponse response;
+  if (batch.progress.total > 0) {
+    response.mutable_progress()->set_windows_done(batch.progress.done);
+    response.mutable_progress()->set_windows_total(batch.progress.total);
+  }
+  return WithChunks(response, batch);
+}
 
 Outgoing EncodeRunEnd(const std::string& version, const JobResult& result) {
   v1::RunResponse response;
   if (result.whole.memory) Accept(version, result.plan->info(), *response.mutable_acceptance());
   response.mutable_summary()->set_queue_us(Microseconds(result.times.queue));
   response.mutable_summary()->set_compute_us(Microseconds(result.times.compute));
+  if (result.profile) {
+    for (const NodeProfile& node : result.profile->nodes()) {
+      Describe(node, *response.mutable_summary()->add_profile());
+    }
+  }
   return WithChunks(response, result.whole);
 }
 

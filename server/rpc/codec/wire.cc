@@ -130,6 +130,10 @@ Rope Inflate(const Rope& message, int64_t max_bytes) {
 Outgoing::Outgoing(const google::protobuf::MessageLite& fields, std::shared_ptr<const void> memory)
     : parts_{{fields.SerializeAsString(), {}}}, memory_(std::move(memory)) {}
 
+void Outgoing::AppendFields(const google::protobuf::MessageLite& fields) {
+  Append(fields.SerializeAsString(), {});
+}
+
 void Outgoing::AppendBytes(int field, Bytes data) {
   AppendPrefix(field, std::ssize(data));
   if (data.size() < kReferencedFrom) {

@@ -82,6 +82,7 @@ class Outgoing {
   explicit Outgoing(const google::protobuf::MessageLite& fields,
                     std::shared_ptr<const void> memory = nullptr);
 
+  void AppendFields(const google::protobuf::MessageLite& fields);
   void AppendBytes(int field, Bytes data);
   // The nested message's data must live in this one's memory.
   void AppendMessage(int field, const Outgoing& nested);

@@ -17,13 +17,15 @@ cuboid_library(cuboid_codec SOURCES rpc/codec/*.cc
   PUBLIC cuboid_schedule cuboid_models cuboid_v1_proto cuboid_oip_proto
   PRIVATE nlohmann_json::nlohmann_json)
 
-cuboid_library(cuboid_rpc SOURCES rpc/*.cc
+cuboid_library(cuboid_rpc SOURCES rpc/*.cc rpc/transport/*.cc
   PUBLIC cuboid_codec
   PRIVATE cuboid_health_proto PkgConfig::GRPC ${GRPC_REFLECTION_LIBRARY} PkgConfig::PROMETHEUS
           spdlog::spdlog)
 target_compile_definitions(cuboid_rpc PUBLIC CUBOID_VERSION="${PROJECT_VERSION}")
 
-add_executable(cuboid-server main.cc flags.cc)
-target_link_libraries(cuboid-server PRIVATE cuboid_rpc CLI11::CLI11 OpenMP::OpenMP_CXX)
+add_library(cuboid_main OBJECT main.cc flags.cc)
+target_link_libraries(cuboid_main PUBLIC cuboid_rpc OpenMP::OpenMP_CXX PRIVATE CLI11::CLI11)
+add_executable(cuboid-server)
+target_link_libraries(cuboid-server PRIVATE cuboid_main)
 # Option parsing runs once, and compiles several times faster unoptimised.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)

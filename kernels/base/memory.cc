@@ -1,19 +1,16 @@
 #include "kernels/base/memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
 
+#include "kernels/base/mappings.h"
 #include "kernels/base/shape.h"
 #include "kernels/base/status.h"
 
 namespace cuboid {
 namespace {
 
-constexpr int64_t kPage = int64_t{64} << 10;  // A multiple of every supported page size.
-constexpr int64_t kHugePage = int64_t{2} << 20;
 constexpr int64_t kPooledFrom = int64_t{256} << 10;
 constexpr size_t kMaxIdleBuffers = 64;
 
@@ -22,20 +19,6 @@ constexpr int64_t kMappedFrom = kMaxSize;  // The sanitizer guards only the heap
 #else
 constexpr int64_t kMappedFrom = kPooledFrom;
 #endif
-
-// Maps `size` bytes that start on a huge page.
-std::byte* Map(int64_t size) {
-  size = RoundUp(size, kPage);
-  void* mapped =
-      mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  const auto lead = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(mapped) % kHugePage);
-  std::byte* data = static_cast<std::byte*>(mapped) + lead;
-  if (lead > 0) munmap(mapped, lead);
-  munmap(data + size, kHugePage - lead);
-  madvise(data, size, MADV_HUGEPAGE);
-  return data;
-}
 
 std::byte* Allocate(int64_t size) {
   if (size >= kMappedFrom) return Map(size);
@@ -53,7 +36,7 @@ Buffer::Buffer(int64_t size) : data_(Allocate(size), Free{size}) {
 
 void Buffer::Free::operator()(std::byte* data) const {
   if (size >= kMappedFrom) {
-    munmap(data, RoundUp(size, kPage));
+    Unmap(data, size);
   } else {
     std::free(data);
   }

@@ -1,6 +1,9 @@
 #include "kernels/base/parallel.h"
 
 #include <omp.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -19,6 +22,35 @@ struct alignas(kCacheLine) Share {
   int64_t end;
 };
 
+// While it lives, the thread's arithmetic takes subnormal numbers as zero. On many processors each
+// one would cost as much as a hundred other operations, and trained weights can be full of them.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() { Write(before_ | kFlushBits); }
+  ~FlushSubnormals() { Write(before_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlushBits = 0x8040;  // MXCSR's flush-to-zero and denormals-are-zero.
+  static uint64_t Read() { return _mm_getcsr(); }
+  static void Write(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushBits = 1 << 24;  // FPCR.FZ.
+  static uint64_t Read() {
+    uint64_t mode = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void Write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+  static constexpr uint64_t kFlushBits = 0;
+  static uint64_t Read() { return 0; }
+  static void Write(uint64_t /*mode*/) {}
+#endif
+
+  const uint64_t before_ = Read();
+};
+
 bool IsCancelled(const Team& team) {
   return team.cancelled != nullptr && team.cancelled->load(std::memory_order_relaxed);
 }
@@ -32,6 +64,7 @@ void Team::CheckCancelled() const {
 void internal::ParallelFor(const Team& team, int64_t tasks, TaskFunction function,
                            const void* closure) {
   if (team.threads == 1 || tasks <= 1) {
+    const FlushSubnormals flush;
     for (int64_t task = 0; task < tasks && !IsCancelled(team); ++task) function(closure, task, 0);
     team.CheckCancelled();
     return;
@@ -46,6 +79,7 @@ void internal::ParallelFor(const Team& team, int64_t tasks, TaskFunction functio
   }
 #pragma omp parallel num_threads(team.threads)
   {
+    const FlushSubnormals flush;
     const int thread = omp_get_thread_num();
     for (int i = 0; i < share_count; ++i) {
       Share& share = shares[(thread + i) % share_count];

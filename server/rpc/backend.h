@@ -3,29 +3,22 @@
 
 #include <atomic>
 #include <cstdint>
-#include <string>
-#include <vector>
 
 #include "server/models/repository.h"
-#include "server/rpc/call.h"
+#include "server/rpc/credentials.h"
 #include "server/rpc/metrics.h"
 #include "server/schedule/engine.h"
 
 namespace cuboid::server {
 
 struct Backend {
-  // Throws UNAUTHENTICATED unless the call has one of the tokens, or there are none.
-  void Authenticate(const Call& call) const;
-
   // What readiness checks report.
   bool ready() const { return !draining && !(strict_readiness && repository.HasBrokenModel()); }
 
   Repository& repository;
   Engine& engine;
   Metrics& metrics;
-  // Runs the calls that read the model directory, away from the network and the compute workers.
-  Scheduler& disk;
-  std::vector<std::string> tokens;
+  Tokens tokens;
   int64_t max_message_bytes;
   Clock::duration stall_timeout;
   bool strict_readiness;
@@ -33,9 +26,12 @@ struct Backend {
   // Set at shutdown: new work is refused, and health checks say so.
   std::atomic<bool> draining = false;
   std::atomic<int64_t> inference_calls = 0;
-};
+  std::atomic<int64_t> health_watches = 0;
 
-// Both protocols, and gRPC's health service.
-std::vector<Service> MakeServices(Backend& backend);
+  // These run the calls that read the model directory, away from the network and the compute
+  // workers. A load can take long, and must not hold up a listing.
+  Scheduler listings{{.name = "cuboid-list", .capacity = [] { return int64_t{0}; }}};
+  Scheduler loads{{.name = "cuboid-load", .capacity = [] { return int64_t{0}; }}};
+};
 
 }  // namespace cuboid::server

@@ -13,13 +13,27 @@
 
 namespace cuboid::server {
 
+// What a call's next message should be, from the most likely to be large to the least.
+enum class Expected {
+  // The first of an inference call. A busy server may refuse it unread.
+  kRequest,
+  // A small one that runs no model.
+  kQuestion,
+  // One of a stream of requests, which may be long in coming.
+  kNextRequest,
+  kChunk,
+};
+
 // Thread-safe, and never blocks. Once the call has ended, its methods do nothing.
 class Call {
  public:
   virtual ~Call() = default;
 
-  // Asks for one message. Until then, flow control holds the client back.
-  virtual void Read() = 0;
+  // Asks for one message. Until then, flow control holds the client back. Only OnStart may ask
+  // for a kRequest.
+  virtual void Read(Expected expected) = 0;
+  // Tells what a large request was, so that its like can be refused unread while they flood in.
+  virtual void NoteLargeRequest(const Demand& demand, bool refused) = 0;
   virtual void Write(Outgoing message) = 0;
   virtual void WriteAndFinish(Outgoing message) = 0;
   // A failure drops the messages that have not begun to leave.
@@ -43,13 +57,11 @@ class Handler {
   virtual void OnHalfClose() = 0;
   // All that was written has left.
   virtual void OnWritten() {}
-  // About ten times a second.
-  virtual void OnTick() {}
+  // At least ten times a second. `patience` is how long a client that holds memory may stall: the
+  // stall timeout, or less while others wait for memory.
+  virtual void OnTick(Clock::duration /*patience*/) {}
   // Once, and last. The reason means nothing if the handler itself finished the call.
   virtual void OnClosed(const Error& /*reason*/) {}
-
-  // Whether the message being read may be large. Those calls are ended first if memory runs out.
-  virtual bool expects_large_message() const { return false; }
 };
 
 struct Method {

@@ -9,6 +9,7 @@
 #include "server/rpc/codec/run_codec.h"
 #include "server/rpc/codec/text.h"
 #include "server/rpc/log.h"
+#include "server/schedule/request_kind.h"
 
 namespace cuboid::server {
 namespace {
@@ -54,20 +55,19 @@ class InferenceHandler : public Handler,
 
   // Refuses what it can before any of the request has been read.
   void RequireWelcome() const {
-    backend_.Authenticate(*call_);
+    backend_.tokens.Check(*call_);
     RequireServing();
-    backend_.engine.scheduler().RequireRoomInQueue();
   }
 
   void RequireServing() const {
     if (backend_.draining) Fail(StatusCode::kUnavailable, "the server is shutting down");
   }
 
-  void RequireProgress(Clock::duration waited, int timeouts, const char* missing) const {
-    if (waited <= backend_.stall_timeout * timeouts) return;
+  static void RequireProgress(Clock::duration waited, Clock::duration allowed,
+                              const char* missing) {
+    if (waited <= allowed) return;
     Fail(StatusCode::kDeadlineExceeded, "the client stalled: ", missing, " for ",
-         std::chrono::duration<double>(backend_.stall_timeout * timeouts).count(),
-         " s (--stall-timeout)");
+         std::chrono::duration<double>(allowed).count(), " s (--stall-timeout)");
   }
 
   void StartJob() {
@@ -76,7 +76,15 @@ class InferenceHandler : public Handler,
     job.max_reply_bytes = std::min(backend_.max_message_bytes, kMaxReplyBytes);
     job.deadline = call_->deadline();
     model_ = {job.model->description().name, job.model->description().version};
-    job_ = Job::Submit(backend_.engine, std::move(job), shared_from_this());
+    const bool large = received_bytes_ > kSmallRequestBytes;
+    const Demand demand = large ? DemandOf(job) : Demand();
+    try {
+      job_ = Job::Submit(backend_.engine, std::move(job), shared_from_this());
+    } catch (const Error&) {
+      if (large) call_->NoteLargeRequest(demand, /*refused=*/true);
+      throw;
+    }
+    if (large) call_->NoteLargeRequest(demand, /*refused=*/false);
     jobless_ = false;
   }
 
@@ -154,7 +162,7 @@ class RunHandler final : public InferenceHandler {
   void OnStart() override {
     BeginRequest();
     RequireWelcome();
-    call_->Read();
+    call_->Read(Expected::kRequest);
   }
 
   void OnMessage(const Rope& message) override {
@@ -164,7 +172,7 @@ class RunHandler final : public InferenceHandler {
       chunks_ = ChunkDecoder(request_.job);
       StartJob();
     } else if (const std::shared_ptr<Job> job = job_.lock()) {
-      if (job->Push(chunks_.Decode(message))) call_->Read();
+      if (job->Push(chunks_.Decode(message))) call_->Read(Expected::kChunk);
     }
   }
 
@@ -173,17 +181,18 @@ class RunHandler final : public InferenceHandler {
     if (const std::shared_ptr<Job> job = job_.lock()) job->EndInput();
   }
 
-  void OnTick() override {
-    if (jobless_) RequireProgress(Clock::now() - started_, 1, "it sent no header");
+  void OnTick(Clock::duration patience) override {
+    if (jobless_)
+      RequireProgress(Clock::now() - started_, backend_.stall_timeout, "it sent no header");
     if (const std::shared_ptr<Job> job = job_.lock()) {
-      RequireProgress(job->time_starved(), 1, "it sent no chunk");
+      RequireProgress(job->time_starved(), patience, "it sent no chunk");
     }
   }
 
   void OnAccepted(const PlanInfo& plan, const Uploads& uploads) override {
     call_->Write(Counted(EncodeAcceptance(version(), plan, uploads)));
   }
-  void OnInputWanted() override { call_->Read(); }
+  void OnInputWanted() override { call_->Read(Expected::kChunk); }
   void OnOutput(const OutputBatch& batch) override { call_->Write(Counted(EncodeChunks(batch))); }
   void OnFinished(const JobResult& result) override {
     FinishCall(result, [&] { return EncodeRunEnd(version(), result); });
@@ -197,12 +206,10 @@ class InferHandler final : public InferenceHandler {
  public:
   using InferenceHandler::InferenceHandler;
 
-  bool expects_large_message() const override { return true; }
-
   void OnStart() override {
     BeginRequest();
     RequireWelcome();
-    call_->Read();
+    call_->Read(Expected::kRequest);
   }
 
   void OnMessage(const Rope& message) override {
@@ -213,9 +220,10 @@ class InferHandler final : public InferenceHandler {
 
   void OnHalfClose() override { Fail(StatusCode::kInvalidArgument, "the call has no request"); }
 
-  void OnTick() override {
+  void OnTick(Clock::duration /*patience*/) override {
     if (!jobless_) return;
-    RequireProgress(Clock::now() - started_, kUploadTimeouts, "its request stayed incomplete");
+    RequireProgress(Clock::now() - started_, backend_.stall_timeout * kUploadTimeouts,
+                    "its request stayed incomplete");
   }
 
   void OnFinished(const JobResult& result) override {
@@ -229,11 +237,9 @@ class StreamInferHandler final : public InferenceHandler {
  public:
   using InferenceHandler::InferenceHandler;
 
-  bool expects_large_message() const override { return true; }
-
   void OnStart() override {
     BeginRequest();
-    backend_.Authenticate(*call_);
+    backend_.tokens.Check(*call_);
     jobless_ = false;
     OnWritten();
   }
@@ -241,7 +247,7 @@ class StreamInferHandler final : public InferenceHandler {
   void OnWritten() override {
     RequireServing();
     idle_ = true;
-    call_->Read();
+    call_->Read(Expected::kNextRequest);
   }
 
   void OnMessage(const Rope& message) override {
@@ -250,7 +256,7 @@ class StreamInferHandler final : public InferenceHandler {
     received_bytes_ = message.size();
     try {
       DecodeInferRequest(message, request_);
-      request_.job.message_bytes += kReadAheadBytes;  // For the requests behind it.
+      request_.job.message_bytes += kSmallRequestBytes;  // For the requests behind it.
       StartJob();
     } catch (const Error& error) {
       Outgoing reply = Counted(EncodeStreamError(request_.id, Presentable(error.what())));
@@ -260,7 +266,7 @@ class StreamInferHandler final : public InferenceHandler {
 
   void OnHalfClose() override { call_->Finish({StatusCode::kOk, ""}); }
 
-  void OnTick() override {
+  void OnTick(Clock::duration /*patience*/) override {
     if (idle_) RequireServing();
   }
 

@@ -37,7 +37,7 @@ class Gauges final : public prometheus::Collectable {
     add("cuboid_memory_reserved_bytes", "Set aside for requests and their plans.",
         load.reserved_bytes);
     add("cuboid_memory_model_bytes", "Held by loaded models and idle plans.",
-        engine_.memory().usable - engine_.scheduler().capacity());
+        engine_.model_bytes());
     add("cuboid_memory_cached_bytes", "Idle buffers and packed weights.",
         engine_.buffers().idle_bytes() + engine_.weights().bytes());
     return families;

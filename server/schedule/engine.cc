@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/base/mappings.h"
 #include "server/schedule/host.h"
 
 namespace cuboid::server {
@@ -14,6 +15,8 @@ constexpr int64_t kMiB = int64_t{1} << 20;
 // The program and its libraries, and a thread's stack.
 constexpr int64_t kProgramBytes = 32 * kMiB;
 constexpr int64_t kThreadBytes = kMiB / 4;
+// Half of what planners leave free is kept for small requests, up to this.
+constexpr int64_t kMaxKeptForSmall = 32 * kMiB;
 // The weight cache has this for requests' filters, and room for every model packed several ways.
 constexpr int64_t kFilterCacheBytes = 256 * kMiB;
 constexpr int64_t kPackedPerModelByte = 24;
@@ -31,6 +34,7 @@ Engine::Engine(EngineOptions options)
                   .threads_per_worker = options_.threads_per_worker,
                   .max_queue = options_.max_queue,
                   .capacity = [this] { return memory().usable - options_.model_bytes(); },
+                  .kept_for_small = std::min(memory().usable / 64, kMaxKeptForSmall),
                   .on_idle = [this] { ReleaseIdleMemory(); }}) {}
 
 // The budget leaves room for small requests beside a large one. It moves in coarse steps because
@@ -59,12 +63,17 @@ void Engine::ReleaseIdleMemory() {
   malloc_trim(0);
 }
 
-int64_t Engine::MakeRoom(int64_t wanted) {
-  // The rest of the transport's share absorbs what arrives before the next look.
-  const auto room = [this] { return memory().limit - memory().transport - ResidentBytes(); };
-  if (const int64_t before = room(); before >= wanted) return before;
+int64_t Engine::MakeRoom() {
+  const auto room = [this] {
+    // The transport's share absorbs what arrives before the next look.
+    const int64_t left = memory().limit - memory().transport - ResidentBytes();
+    // Jobs are about to fill their buffers. Finding out how far they are is worth it only if tight.
+    const int64_t at_least = left - buffers_.lent_bytes();
+    return at_least >= memory().transport ? at_least : left - UntouchedMappedBytes();
+  };
+  if (const int64_t before = room(); before >= 0) return before;
   ReleaseIdleMemory();
-  if (const int64_t after = room(); after >= wanted) return after;
+  if (const int64_t after = room(); after >= 0) return after;
   weights_.SetCapacity(0);
   return room();
 }

@@ -8,6 +8,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/graph/weight_cache.h"
 #include "kernels/simd/isa.h"
+#include "server/schedule/planners.h"
 #include "server/schedule/quick_requests.h"
 #include "server/schedule/scheduler.h"
 
@@ -38,12 +39,16 @@ struct EngineOptions {
 class Engine {
  public:
   explicit Engine(EngineOptions options);
+  // Planners use the scheduler, and its jobs use them.
+  ~Engine() { planners_.Stop(); }
 
   const Machine& machine() const { return options_.machine; }
   const MemoryShares& memory() const { return options_.memory; }
   Scheduler& scheduler() { return scheduler_; }
   BufferPool& buffers() { return buffers_; }
   WeightCache& weights() { return weights_; }
+  Planners& planners() { return planners_; }
+  int64_t model_bytes() const { return options_.model_bytes(); }
   QuickRequests& quick_requests() { return quick_requests_; }
 
   // What a plan should stay within when its job needs `other_bytes` besides.
@@ -55,9 +60,9 @@ class Engine {
   // Gives idle buffers and the heap's free pages back to the operating system.
   void ReleaseIdleMemory();
 
-  // For memory that no reservation covers. Returns how much more the process may take, which can
-  // be negative, after releasing what is idle if that was less than `wanted`.
-  int64_t MakeRoom(int64_t wanted);
+  // For memory that no reservation covers. Returns how much more the process may take, which is
+  // negative only if emptying the caches did not help.
+  int64_t MakeRoom();
   // Whether the heap, where messages arrive, holds more than the transport's share.
   bool UploadsTakeMemory() const;
 
@@ -67,7 +72,8 @@ class Engine {
   BufferPool buffers_{0};
   WeightCache weights_{0};
   QuickRequests quick_requests_;
-  Scheduler scheduler_;  // Last, so that its jobs end before the caches do.
+  Planners planners_;
+  Scheduler scheduler_;  // Last, so that its jobs end before the rest does.
 };
 
 }  // namespace cuboid::server

@@ -9,6 +9,7 @@
 #include "server/schedule/input_feeder.h"
 #include "server/schedule/job_plan.h"
 #include "server/schedule/output_batcher.h"
+#include "server/schedule/planning_errand.h"
 #include "server/schedule/request_kind.h"
 #include "server/schedule/stopwatch.h"
 
@@ -76,7 +77,7 @@ class RunningJob final : public Job, public Task, public std::enable_shared_from
       result.status = *team.cancelled ? cancellation() : AsError(error);
     }
     ReleaseAllButResults();
-    times_.queue = time_queued();
+    times_.queue += time_queued();
     result.times = times_;
     engine_.quick_requests().Observe(quick_key_, result);
     std::exchange(observer_, nullptr)->OnFinished(result);
@@ -98,14 +99,7 @@ class RunningJob final : public Job, public Task, public std::enable_shared_from
   const PlanInfo& info() const { return job_plan_.plan->info(); }
 
   Next Step(const Team& team) {
-    if (!job_plan_.plan) {
-      const Stopwatch stopwatch(times_.compute);
-      job_plan_ = PlanJob(engine_, request_, team);
-      engine_.scheduler().Share(*this, job_plan_.plan.get(), info().resident_bytes);
-      // Idle buffers have to make way even if the job then waits.
-      if (info().resident_bytes >= kChunkBytes) engine_.FitCaches(0);
-      return {Next::kWaitForMemory, job_plan_.bytes};
-    }
+    if (!job_plan_.plan) return FindPlan(team);
     if (!feeder_) {
       feeder_ = std::make_unique<InputFeeder>(engine_, request_.inputs, job_plan_, inbox_,
                                               *observer_, times_);
@@ -128,6 +122,40 @@ class RunningJob final : public Job, public Task, public std::enable_shared_from
     }
     if (batcher_) SendBatch();
     return {state_ == Execution::State::kDone ? Next::kSucceeded : Next::kContinue};
+  }
+
+  Next FindPlan(const Team& team) {
+    if (errand_) {
+      if (!errand_->done) return {Next::kWaitInQueue};
+      const std::shared_ptr<PlanningErrand> errand = std::move(errand_);
+      times_.compute += errand->duration;
+      times_.queue += errand->waited;
+      if (errand->failure) std::rethrow_exception(errand->failure);
+      job_plan_ = std::move(errand->result);
+    } else if (const Stopwatch stopwatch(times_.compute); !PlanJobQuickly(team)) {
+      errand_ = PlanningErrand::Send(engine_, request_, [job = weak_from_this()] {
+        if (const auto held = job.lock()) held->engine_.scheduler().Wake(*held);
+      });
+      return {Next::kWaitInQueue};
+    }
+    engine_.scheduler().Share(*this, job_plan_.plan.get(), info().resident_bytes);
+    // Idle buffers have to make way even if the job then waits.
+    if (info().resident_bytes >= kChunkBytes) engine_.FitCaches(0);
+    return {Next::kWaitForMemory, job_plan_.bytes};
+  }
+
+  // A built-in operator is planned in microseconds. A model's plan is quick only from the cache,
+  // and that is all that a cancelled team gets.
+  bool PlanJobQuickly(const Team& team) {
+    static const std::atomic<bool> kCancelled = true;
+    const bool builtin = request_.model->description().platform == "builtin";
+    try {
+      job_plan_ = PlanJob(engine_, request_, builtin ? team : Team{1, &kCancelled});
+      return true;
+    } catch (const Error& error) {
+      if (builtin || error.code() != StatusCode::kCancelled) throw;
+      return false;
+    }
   }
 
   void Start(const Team& team) {
@@ -185,6 +213,7 @@ class RunningJob final : public Job, public Task, public std::enable_shared_from
   }
 
   void ReleaseAllButResults() {
+    if (errand_) std::exchange(errand_, nullptr)->Abandon();
     execution_.reset();
     inbox_.Discard();
     feeder_.reset();
@@ -205,6 +234,7 @@ class RunningJob final : public Job, public Task, public std::enable_shared_from
   // The rest belongs to the worker whose turn it is.
   JobRequest request_;
   std::shared_ptr<JobObserver> observer_;
+  std::shared_ptr<PlanningErrand> errand_;
   JobPlan job_plan_;
   JobTimes times_;
   std::unique_ptr<InputFeeder> feeder_;
@@ -223,7 +253,7 @@ std::shared_ptr<Job> Job::Submit(Engine& engine, JobRequest request,
   // While the job waits, its client may already send as much as flow control lets through.
   int64_t ahead = 0;
   for (const JobInput& input : request.inputs) {
-    if (!input.unpack) ahead = std::min(ahead + input.spec.bytes(), kReadAheadBytes);
+    if (!input.unpack) ahead = std::min(ahead + input.spec.bytes(), kSmallRequestBytes);
   }
   const int64_t held_bytes = request.message_bytes + ahead;
   auto job = std::make_shared<RunningJob>(engine, std::move(request), std::move(observer));

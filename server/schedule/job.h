@@ -18,9 +18,6 @@
 
 namespace cuboid::server {
 
-// What a client may send on a stream ahead of the server's reads.
-inline constexpr int64_t kReadAheadBytes = kChunkBytes;
-
 // Writes elements that are still in their wire format, row-major. It runs on a worker.
 using Unpack = std::function<void(const Team& team, std::byte* target)>;
 

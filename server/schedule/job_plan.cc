@@ -8,14 +8,12 @@
 namespace cuboid::server {
 namespace {
 
-// Inputs that decide a plan are unpacked before the job has any memory.
-constexpr int64_t kMaxDecidingBytes = kChunkBytes;
 // The call itself, and the buffers that the transport keeps for it.
 constexpr int64_t kCallBytes = int64_t{64} << 10;
 // A long profile, and its message.
 constexpr int64_t kProfileBytes = 4 * kChunkBytes;
-// Chunks on their way in: what the transport reads ahead, the inbox, and a few in between.
-constexpr int64_t kUploadBytes = kReadAheadBytes + Inbox::kFullBytes + 4 * kChunkBytes;
+// Chunks on their way in: the one that is being read, the inbox, and a few in between.
+constexpr int64_t kUploadBytes = kChunkBytes + Inbox::kFullBytes + 4 * kChunkBytes;
 
 int64_t Footprint(const TensorSpec& spec) { return BufferPool::Footprint(spec.bytes()); }
 
@@ -27,9 +25,9 @@ int64_t OutputBytes(const PlanInfo& info) {
 
 int64_t TotalBytes(const JobPlan& job) { return job.bytes + job.plan->info().resident_bytes; }
 
-class Planner {
+class PlanChooser {
  public:
-  Planner(Engine& engine, const JobRequest& request, const Team& team)
+  PlanChooser(Engine& engine, const JobRequest& request, const Team& team)
       : engine_(engine), request_(request), team_(team) {
     const std::vector<std::string> deciding = request.model->ShapeDecidingInputs();
     question_ = {.parameters = request.parameters, .outputs = request.outputs};
@@ -41,10 +39,11 @@ class Planner {
       }
       inline_bytes_ = CheckedAdd(inline_bytes_, Footprint(input.spec));
       if (std::find(deciding.begin(), deciding.end(), input.name) == deciding.end()) continue;
-      Require(input.spec.bytes() <= kMaxDecidingBytes, "input '", input.name,
-              "' decides a shape, so it may be at most ", ReadableBytes(kMaxDecidingBytes));
+      // It is unpacked before the job has any memory.
+      Require(input.spec.bytes() <= kChunkBytes, "input '", input.name,
+              "' decides a shape, so it may be at most ", ReadableBytes(kChunkBytes));
       std::byte* const values = values_.emplace_back(input.spec.bytes()).data();
-      input.unpack(team, values);
+      input.unpack(Team(), values);
       asked.data = values;
     }
   }
@@ -133,8 +132,8 @@ std::string Advice(const JobRequest& request, const JobPlan& job) {
 }  // namespace
 
 JobPlan PlanJob(Engine& engine, const JobRequest& request, const Team& team) {
-  Planner planner(engine, request, team);
-  JobPlan job = planner.Choose();
+  PlanChooser chooser(engine, request, team);
+  JobPlan job = chooser.Choose();
   const PlanInfo& info = job.plan->info();
   if (job.whole && OutputBytes(info) > request.max_reply_bytes) {
     Fail(StatusCode::kResourceExhausted, "the reply would be ", ReadableBytes(OutputBytes(info)),
@@ -142,7 +141,7 @@ JobPlan PlanJob(Engine& engine, const JobRequest& request, const Team& team) {
          " (--max-message-size, by default a quarter of --memory-limit and never over 2 GiB). "
          "The streaming API, cuboid.v1.Inference/Run, has no such limit");
   }
-  if (!planner.Fits(job)) {
+  if (!chooser.Fits(job)) {
     Fail(StatusCode::kResourceExhausted, "the request needs ", ReadableBytes(TotalBytes(job)),
          " of memory, and the server has ", ReadableBytes(engine.scheduler().capacity()),
          " for requests under its limit of ", ReadableBytes(engine.memory().limit), ". ",

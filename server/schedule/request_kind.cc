@@ -29,13 +29,15 @@ size_t KindOf(const JobRequest& request, const JobInput* rounded) {
 size_t ExactKindOf(const JobRequest& request) { return KindOf(request, nullptr); }
 
 Demand DemandOf(const JobRequest& request) {
-  if (request.inputs.empty()) return {ExactKindOf(request), 1, request.deadline};
+  if (request.inputs.empty()) return {ExactKindOf(request), 1, request.deadline, true};
   // A filter can be larger than the volume that it is applied to.
   const JobInput& volume = *std::ranges::max_element(request.inputs, {}, [](const JobInput& input) {
     return std::pair(input.name == "input", input.spec.elements());
   });
   const double size = std::max(static_cast<double>(volume.spec.elements()), 1.0);
-  return {KindOf(request, &volume), size, request.deadline};
+  double bytes = 0;
+  for (const JobInput& input : request.inputs) bytes += static_cast<double>(input.spec.bytes());
+  return {KindOf(request, &volume), size, request.deadline, bytes <= kSmallRequestBytes};
 }
 
 }  // namespace cuboid::server

@@ -80,6 +80,11 @@ void RunQueue::EndTurn(Ticket& ticket, Clock::duration spent) {
   ticket.spent += spent;
 }
 
+int64_t RunQueue::CountOf(size_t kind) const {
+  const auto lane = lanes_.find(kind);
+  return lane == lanes_.end() ? 0 : std::ssize(lane->second.all);
+}
+
 std::optional<Clock::duration> RunQueue::WouldBeLate(const Ticket& ticket, Clock::time_point now) {
   const Demand& demand = ticket.demand;
   if (demand.deadline == Clock::time_point::max()) return std::nullopt;

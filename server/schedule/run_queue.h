@@ -20,12 +20,18 @@ using Clock = std::chrono::steady_clock;
 // Long enough for a task to make use of the caches that it warms.
 inline constexpr auto kQuantum = std::chrono::milliseconds(10);
 
+// A request whose tensors are no larger is small. A client may also send this much on a
+// stream ahead of the server's reads.
+inline constexpr int64_t kSmallRequestBytes = int64_t{64} << 10;
+
 // What a task asks of the workers.
 struct Demand {
   // Tasks of one kind cost about the same for each unit of `size`.
   size_t kind = 0;
   double size = 1;
   Clock::time_point deadline = Clock::time_point::max();
+  // A small task has a part of the queue and of the memory that others cannot fill.
+  bool is_small = false;
 };
 
 class Task;
@@ -56,6 +62,8 @@ class RunQueue {
   Ticket& Pop();
   void EndTurn(Ticket& ticket, Clock::duration spent);
   int64_t ready() const { return ready_; }
+  // How many of the kind there are, in any state.
+  int64_t CountOf(size_t kind) const;
 
   // If the task should be refused because it would end after its deadline, the time that it needs.
   // One that is well under way, or has a worker to itself, is never refused.

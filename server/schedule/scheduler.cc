@@ -8,6 +8,8 @@
 #include <set>
 #include <utility>
 
+#include "kernels/base/shape.h"
+
 namespace cuboid::server {
 namespace {
 
@@ -27,8 +29,8 @@ Error QueueFull(int max_queue) {
 
 Error NoRoomToWait(int64_t bytes, int64_t reserved, int64_t capacity) {
   return {StatusCode::kResourceExhausted,
-          StrCat("the server is busy and has no room for this request's ", ReadableBytes(bytes),
-                 ": ", ReadableBytes(reserved), " of ", ReadableBytes(capacity),
+          StrCat("the server is busy and has no room for a request of ", ReadableBytes(bytes), ": ",
+                 ReadableBytes(reserved), " of ", ReadableBytes(capacity),
                  " are in use; retry later, or raise --memory-limit")};
 }
 
@@ -57,6 +59,55 @@ Error AsError(const std::exception& exception) {
 
 Task::~Task() { scheduler_.KeepOnly(*this, 0); }
 
+Reservation::~Reservation() {
+  Yield();
+  const std::scoped_lock lock(scheduler_.mutex_);
+  scheduler_.AdmitLocked();
+}
+
+std::optional<Error> Reservation::HoldPlace(int64_t bytes, const std::optional<Demand>& flood) {
+  Scheduler& scheduler = scheduler_;
+  const std::scoped_lock lock(scheduler.mutex_);
+  if (scheduler.OverflowLocked() + scheduler.places_held_ > 0) {
+    return QueueFull(scheduler.options_.max_queue);
+  }
+  // A flood's messages would otherwise fill the memory, and push out the caches that serve it.
+  const int64_t limit = flood ? scheduler.capacity() / 4 * 3 : scheduler.common_capacity();
+  // With nothing else reserved, a guess that is too high must not keep every request out.
+  if (scheduler.reserved_ > 0 && scheduler.reserved_ + bytes > limit) {
+    return NoRoomToWait(bytes, scheduler.reserved_, scheduler.capacity());
+  }
+  if (flood) {
+    scheduler.queue_.Add(ticket_.emplace(RunQueue::Ticket{nullptr, *flood}));
+    if (std::optional<Error> late = scheduler.LatenessLocked(*ticket_, Clock::now())) {
+      scheduler.queue_.Remove(*ticket_, RunQueue::Ending::kOther);
+      ticket_.reset();
+      return late;
+    }
+  }
+  has_place_ = true;
+  ++scheduler.places_held_;
+  scheduler.reserved_ += bytes - std::exchange(bytes_, bytes);
+  return std::nullopt;
+}
+
+bool Reservation::TryResize(int64_t bytes) {
+  const std::scoped_lock lock(scheduler_.mutex_);
+  const int64_t growth = bytes - bytes_;
+  if (growth > 0 && scheduler_.reserved_ + growth > scheduler_.common_capacity()) return false;
+  scheduler_.reserved_ += growth;
+  bytes_ = bytes;
+  return true;
+}
+
+void Reservation::Yield() {
+  const std::scoped_lock lock(scheduler_.mutex_);
+  scheduler_.reserved_ -= std::exchange(bytes_, 0);
+  if (std::exchange(has_place_, false)) --scheduler_.places_held_;
+  if (ticket_) scheduler_.queue_.Remove(*ticket_, RunQueue::Ending::kOther);
+  ticket_.reset();
+}
+
 Scheduler::Scheduler(SchedulerOptions options)
     : options_(std::move(options)), queue_(options_.workers) {
   for (int i = 0; i < options_.workers; ++i) workers_.emplace_back([this] { Work(); });
@@ -73,21 +124,16 @@ Scheduler::~Scheduler() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Scheduler::RequireRoomInQueue() const {
-  const std::scoped_lock lock(mutex_);
-  RequireRoomLocked();
-}
-
 void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick) {
   {
     std::unique_lock lock(mutex_);
-    RequireRoomLocked();
-    if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > capacity()) {
+    RequireRoomLocked(task->ticket_.demand);
+    if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > LimitFor(*task, held_bytes)) {
       throw NoRoomToWait(held_bytes, reserved_, capacity());
     }
     task->queued_since_ = Clock::now();
     queue_.Add(task->ticket_);
-    if (const std::optional<Error> late = LatenessLocked(*task, task->queued_since_)) {
+    if (const std::optional<Error> late = LatenessLocked(task->ticket_, task->queued_since_)) {
       queue_.Remove(task->ticket_, RunQueue::Ending::kOther);
       throw Error(*late);
     }
@@ -107,7 +153,7 @@ void Scheduler::Wake(Task& task) {
   {
     const std::scoped_lock lock(mutex_);
     task.woken_ = task.state_ == Task::State::kRunning;
-    if (task.state_ != Task::State::kAsleep) return;
+    if (task.state_ != Task::State::kAsleep && task.state_ != Task::State::kAsleepInQueue) return;
     task.queued_since_ = Clock::now();
     MakeReadyLocked(task);
   }
@@ -122,7 +168,7 @@ void Scheduler::Cancel(Task& task, const Error& reason) {
 
 bool Scheduler::TryReserve(Task& task, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  if (reserved_ + bytes > capacity()) return false;
+  if (reserved_ + bytes > common_capacity()) return false;
   ReserveLocked(task, task.reserved_ + bytes);
   return true;
 }
@@ -153,14 +199,24 @@ void Scheduler::KeepOnly(Task& task, int64_t bytes) {
   AdmitLocked();
 }
 
+bool Scheduler::TrySetAside(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > set_aside_ && reserved_ + bytes - set_aside_ > common_capacity()) return false;
+  if (set_aside_.exchange(bytes) != bytes) AdmitLocked();
+  return true;
+}
+
 Scheduler::Load Scheduler::load() const {
   const std::scoped_lock lock(mutex_);
-  const int64_t queued = queue_.ready() + std::ssize(waiting_);
-  return {.queued = queued, .active = std::ssize(tasks_) - queued, .reserved_bytes = reserved_};
+  const int64_t queued = queue_.ready() + std::ssize(waiting_) + asleep_in_queue_;
+  return {.queued = queued,
+          .active = std::ssize(tasks_) - queued,
+          .reserved_bytes = reserved_,
+          .waiting_for_memory = std::ssize(waiting_)};
 }
 
 void Scheduler::Work() {
-  pthread_setname_np(pthread_self(), "cuboid-worker");
+  pthread_setname_np(pthread_self(), options_.name);
   const auto has_work = [this] { return stopping_ || queue_.ready() > 0; };
   std::unique_lock lock(mutex_);
   while (true) {
@@ -184,7 +240,8 @@ void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::
   task.woken_ = false;
   task.time_queued_ += start - task.queued_since_;
   if (!task.cancelled_) {
-    if (const std::optional<Error> late = LatenessLocked(task, start)) CancelLocked(task, *late);
+    if (const std::optional<Error> late = LatenessLocked(task.ticket_, start))
+      CancelLocked(task, *late);
   }
   ++running_;
   lock.unlock();
@@ -210,12 +267,14 @@ void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::
     finished.reset();
     lock.lock();
   } else if (task.cancelled_ || next.kind == Task::Next::kContinue ||
-             (next.kind == Task::Next::kWaitForWake && task.woken_)) {
+             (next.kind != Task::Next::kWaitForMemory && task.woken_)) {
     MakeReadyLocked(task);
   } else if (next.kind == Task::Next::kWaitForMemory) {
     WaitForMemoryLocked(task, next.bytes);
   } else {
-    task.state_ = Task::State::kAsleep;
+    const bool in_queue = next.kind == Task::Next::kWaitInQueue;
+    task.state_ = in_queue ? Task::State::kAsleepInQueue : Task::State::kAsleep;
+    if (in_queue) ++asleep_in_queue_;
     task.ticket_.asleep = true;
   }
 }
@@ -237,24 +296,42 @@ Task::Next Scheduler::RunTurn(Task& task, int threads, Clock::duration quantum) 
   }
 }
 
-void Scheduler::RequireRoomLocked() const {
-  const int64_t wanting = running_ + queue_.ready() + std::ssize(waiting_);
-  if (wanting >= int64_t{options_.workers} + options_.max_queue) {
-    throw QueueFull(options_.max_queue);
-  }
+int64_t Scheduler::OverflowLocked() const {
+  return running_ + queue_.ready() + std::ssize(waiting_) + asleep_in_queue_ + 1 -
+         options_.workers - options_.max_queue;
 }
 
-std::optional<Error> Scheduler::LatenessLocked(const Task& task, Clock::time_point now) {
-  const std::optional<Clock::duration> needed = queue_.WouldBeLate(task.ticket_, now);
+// A full queue takes as many small tasks again, but only a quarter of those from one kind. So a
+// flood cannot shut out the small requests of another kind, even if its own are small.
+void Scheduler::RequireRoomLocked(const Demand& demand) const {
+  const int64_t overflow = OverflowLocked();
+  if (overflow <= 0 || (demand.is_small && overflow <= options_.max_queue &&
+                        queue_.CountOf(demand.kind) < CeilDiv(options_.max_queue, 4))) {
+    return;
+  }
+  throw QueueFull(options_.max_queue);
+}
+
+// One that needs nearly all of the memory has to take the small tasks' part too.
+int64_t Scheduler::LimitFor(const Task& task, int64_t bytes) const {
+  const int64_t needs = bytes + task.shared_bytes_;
+  const bool small = task.ticket_.demand.is_small && needs <= options_.kept_for_small;
+  return small || needs > common_capacity() ? capacity() : common_capacity();
+}
+
+std::optional<Error> Scheduler::LatenessLocked(const RunQueue::Ticket& ticket,
+                                               Clock::time_point now) {
+  const std::optional<Clock::duration> needed = queue_.WouldBeLate(ticket, now);
   if (!needed) return std::nullopt;
   return Error(StatusCode::kResourceExhausted,
                StrCat("the server is busy and would miss this request's deadline: it needs about ",
                       Milliseconds(*needed), " ms with the work ahead of it, and ",
-                      Milliseconds(task.ticket_.demand.deadline - now),
+                      Milliseconds(ticket.demand.deadline - now),
                       " ms are left; retry later, or allow more time"));
 }
 
 void Scheduler::MakeReadyLocked(Task& task) {
+  if (task.state_ == Task::State::kAsleepInQueue) --asleep_in_queue_;
   task.state_ = Task::State::kReady;
   queue_.Push(task.ticket_, /*urgent=*/task.cancelled_);
 }
@@ -267,7 +344,7 @@ void Scheduler::CancelLocked(Task& task, const Error& reason) {
     waiting_.remove(&task);
   } else if (task.state_ == Task::State::kAsleep) {
     task.queued_since_ = Clock::now();
-  } else if (task.state_ != Task::State::kReady) {
+  } else if (task.state_ != Task::State::kReady && task.state_ != Task::State::kAsleepInQueue) {
     return;
   }
   MakeReadyLocked(task);
@@ -290,7 +367,7 @@ bool Scheduler::FitsLocked(const Task& task, int64_t bytes) const {
   const auto others = admitted_.find(task.ticket_.demand.kind);
   const bool crowded =
       others != admitted_.end() && others->second >= kAdmittedPerWorker * options_.workers;
-  return reserved_ - task.reserved_ + bytes <= capacity() / (crowded ? 2 : 1);
+  return reserved_ - task.reserved_ + bytes <= (crowded ? capacity() / 2 : LimitFor(task, bytes));
 }
 
 void Scheduler::GrantLocked(Task& task, int64_t bytes) {
@@ -302,13 +379,13 @@ void Scheduler::GrantLocked(Task& task, int64_t bytes) {
 // so small requests pass a large one without ever delaying it.
 void Scheduler::AdmitLocked() {
   if (waiting_.empty()) return;
-  const int64_t room = capacity();
   const auto needs = [](const Task& task) { return task.wanted_ + task.shared_bytes_; };
   for (auto position = waiting_.begin(); position != waiting_.end();) {
     Task& task = **position;
     const bool jumps = position != waiting_.begin();
     if (!FitsLocked(task, task.wanted_) ||
-        (jumps && reserved_by_jumpers_ + needs(task) + needs(*waiting_.front()) > room)) {
+        (jumps && reserved_by_jumpers_ + needs(task) + needs(*waiting_.front()) >
+                      LimitFor(task, task.wanted_))) {
       ++position;
       continue;
     }
@@ -323,10 +400,12 @@ void Scheduler::AdmitLocked() {
   // Waiting tasks hold their own messages and plans. The newest go if those would keep the oldest
   // out for ever, and the oldest itself if a model that was loaded meanwhile has taken its room.
   int64_t committed = 0;
+  int64_t room = 0;
   std::set<const void*> counted;
   for (auto position = waiting_.begin(); position != waiting_.end();) {
     const bool oldest = position == waiting_.begin();
     Task& task = **position++;
+    if (oldest) room = LimitFor(task, task.wanted_);
     const int64_t bytes = (oldest ? task.wanted_ : task.reserved_) +
                           (counted.contains(task.shared_) ? 0 : task.shared_bytes_);
     if (committed + bytes <= room) {

@@ -28,11 +28,13 @@ Error AsError(const std::exception& exception);
 
 class Scheduler;
 
+// Work that a Scheduler runs in steps: a job, the inflating of a message, the loading of a model.
 // Its memory stays reserved until it is destroyed, so whatever outlives its last step can hold it.
 class Task {
  public:
   struct Next {
-    enum Kind { kContinue, kWaitForWake, kWaitForMemory, kSucceeded, kFailed };
+    // The first two waits end with Wake. In the second, the task keeps its place in the queue.
+    enum Kind { kContinue, kWaitForWake, kWaitInQueue, kWaitForMemory, kSucceeded, kFailed };
     Kind kind;
     // For kWaitForMemory: what the task needs in all, including what it holds already.
     int64_t bytes = 0;
@@ -54,7 +56,15 @@ class Task {
 
  private:
   friend class Scheduler;
-  enum class State { kNew, kReady, kRunning, kAsleep, kWaitingForMemory, kFinished };
+  enum class State {
+    kNew,
+    kReady,
+    kRunning,
+    kAsleep,
+    kAsleepInQueue,
+    kWaitingForMemory,
+    kFinished
+  };
 
   Scheduler& scheduler_;
   std::atomic<bool> cancelled_ = false;
@@ -73,13 +83,43 @@ class Task {
   Clock::duration time_queued_{};
 };
 
+// Memory for a request that is still arriving or being inflated, and so is no task yet. It is given
+// back on destruction. One thread at a time may use it.
+class Reservation {
+ public:
+  explicit Reservation(Scheduler& scheduler) : scheduler_(scheduler) {}
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+  ~Reservation();
+
+  // Takes `bytes` and a place in the queue, or returns why a request of that size would be refused.
+  // `flood` is its demand, if it is taken to be one of many that are being refused.
+  std::optional<Error> HoldPlace(int64_t bytes, const std::optional<Demand>& flood);
+  // Returns false, and changes nothing, if there is no room.
+  bool TryResize(int64_t bytes);
+  // Gives all back, for the request's own task to take: those that wait are not admitted for it.
+  void Yield();
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  Scheduler& scheduler_;
+  int64_t bytes_ = 0;
+  bool has_place_ = false;
+  std::optional<RunQueue::Ticket> ticket_;
+};
+
 struct SchedulerOptions {
+  // Of its threads.
+  const char* name = "cuboid-worker";
   int workers = 1;
   int threads_per_worker = 1;
   // How many tasks may wait for a worker or for memory.
   int max_queue = 128;
   // The memory that tasks may reserve. It changes as models come and go.
   std::function<int64_t()> capacity;
+  // The part of that which only small tasks may have.
+  int64_t kept_for_small = 0;
   // Called once when the workers have had nothing to do for a minute. Optional.
   std::function<void()> on_idle;
 };
@@ -92,20 +132,19 @@ class Scheduler {
     int64_t queued = 0;
     int64_t active = 0;
     int64_t reserved_bytes = 0;
+    int64_t waiting_for_memory = 0;
   };
 
   explicit Scheduler(SchedulerOptions options);
   // Cancels the tasks that are left and waits for them.
   ~Scheduler();
 
-  // Throws RESOURCE_EXHAUSTED if the queue is full.
-  void RequireRoomInQueue() const;
   // Queues a task that holds `held_bytes` already, or throws RESOURCE_EXHAUSTED. One that would
   // miss its deadline is refused here, or cancelled when its turn comes.
   // A task that is known to be `quick` takes its first turn on the calling thread, alone, if no
   // other is waiting: waking a worker would take longer than the work.
   void Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick = false);
-  // Ends a kWaitForWake, or the next one if the task is running.
+  // Ends a wait for it, or the next one if the task is running.
   void Wake(Task& task);
   // The task goes to the front of the queue, to finish. The first reason counts.
   void Cancel(Task& task, const Error& reason);
@@ -118,17 +157,27 @@ class Scheduler {
   // Gives back the task's shared object, and all of its own reservation beyond `bytes`.
   void KeepOnly(Task& task, int64_t bytes);
 
+  // Takes `bytes` in all out of the capacity, for connections. Returns false if they are in use.
+  bool TrySetAside(int64_t bytes);
+
   Load load() const;
-  int64_t capacity() const { return options_.capacity(); }
+  int64_t capacity() const { return options_.capacity() - set_aside_; }
   int workers() const { return options_.workers; }
   int threads_per_worker() const { return options_.threads_per_worker; }
 
  private:
+  friend class Reservation;
+
   void Work();
   void RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum);
   Task::Next RunTurn(Task& task, int threads, Clock::duration quantum);
-  void RequireRoomLocked() const;
-  std::optional<Error> LatenessLocked(const Task& task, Clock::time_point now);
+  // How far beyond its limit the queue would be with one more.
+  int64_t OverflowLocked() const;
+  void RequireRoomLocked(const Demand& demand) const;
+  // What all reservations together may come to, if the task is to have `bytes`.
+  int64_t LimitFor(const Task& task, int64_t bytes) const;
+  int64_t common_capacity() const { return capacity() - options_.kept_for_small; }
+  std::optional<Error> LatenessLocked(const RunQueue::Ticket& ticket, Clock::time_point now);
   void MakeReadyLocked(Task& task);
   void CancelLocked(Task& task, const Error& reason);
   void WaitForMemoryLocked(Task& task, int64_t bytes);
@@ -146,6 +195,9 @@ class Scheduler {
   std::map<const void*, int> sharers_;
   std::map<size_t, int> admitted_;  // For each kind, the unfinished tasks that have their memory.
   int running_ = 0;
+  int asleep_in_queue_ = 0;
+  int places_held_ = 0;
+  std::atomic<int64_t> set_aside_ = 0;
   int64_t reserved_ = 0;
   int64_t reserved_by_jumpers_ = 0;
   bool stopping_ = false;

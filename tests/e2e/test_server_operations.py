@@ -78,7 +78,7 @@ def test_equal_requests_wait_their_turn_and_leave_the_queue_when_late(start_serv
     eventually(lambda: gauge(server, "queue_depth") == 0)
     waiting = stub.ModelInfer.future(long_request())
     eventually(lambda: gauge(server, "queue_depth") == gauge(server, "active_requests") == 1)
-    error = failure(answers, server)
+    error = failure(stub.ModelInfer, long_request())
     assert error.startswith("RESOURCE_EXHAUSTED") and "--max-queue" in error
     assert running.cancel() and waiting.cancel()
 

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "server/models/repository.h"
+#include "server/rpc/codec/inflater.h"
 #include "server/rpc/codec/oip_codec.h"
 #include "server/rpc/codec/run_codec.h"
 #include "server/schedule/engine.h"
@@ -37,6 +38,13 @@ std::vector<Rope> Messages(Bytes input) {
     messages.emplace_back(std::move(pieces), nullptr);
   }
   return messages;
+}
+
+Rope Inflate(const Rope& message) {
+  Inflater inflater(message, kChunkBytes);
+  while (!inflater.Step()) {
+  }
+  return inflater.result();
 }
 
 struct Encoder : JobObserver {
@@ -69,7 +77,7 @@ void Run(void (*decode)(const Rope&, DecodedRequest&), const std::vector<Rope>& 
   std::shared_ptr<Job> job;
   try {
     DecodedRequest request;
-    decode(IsCompressed(messages[0]) ? Inflate(messages[0], kChunkBytes) : messages[0], request);
+    decode(IsCompressed(messages[0]) ? Inflate(messages[0]) : messages[0], request);
     request.job.model = repository.Find(request.model, request.version);
     const ChunkDecoder chunks(request.job);
     job = Job::Submit(engine, std::move(request.job), encoder);

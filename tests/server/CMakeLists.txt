@@ -1,11 +1,23 @@
 cuboid_test(schedule_test SOURCES schedule_test.cc run_queue_test.cc LIBRARIES cuboid_schedule)
 
-# The same tests with the scheduler's own files under ThreadSanitizer, which mixes with no other.
+# The scheduler's tests and the server again, with the files that share data between threads under
+# ThreadSanitizer, which mixes with no other sanitizer. The rest comes from the release libraries.
 if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
-  cuboid_test(schedule_tsan_test
-    SOURCES schedule_test.cc ${PROJECT_SOURCE_DIR}/server/schedule/*.cc LIBRARIES cuboid_models)
-  target_compile_options(schedule_tsan_test PRIVATE -fsanitize=thread -g1)
-  target_link_options(schedule_tsan_test PRIVATE -fsanitize=thread)
+  set(server ${PROJECT_SOURCE_DIR}/server)
+  file(GLOB schedule_sources CONFIGURE_DEPENDS ${server}/schedule/*.cc)
+  add_library(schedule_tsan OBJECT ${schedule_sources})
+  target_link_libraries(schedule_tsan PUBLIC cuboid_models)
+  target_compile_options(schedule_tsan PUBLIC -fsanitize=thread -O0 -g1)
+  target_link_options(schedule_tsan PUBLIC -fsanitize=thread)
+  cuboid_test(schedule_tsan_test SOURCES schedule_test.cc LIBRARIES schedule_tsan)
+
+  # For tests/e2e/test_server_storm.py.
+  file(GLOB rpc_sources CONFIGURE_DEPENDS ${server}/rpc/transport/*.cc)
+  add_executable(cuboid-server-tsan ${rpc_sources} ${server}/rpc/inference.cc
+    ${server}/rpc/question.cc ${server}/rpc/health.cc ${server}/rpc/codec/wire.cc)
+  target_link_libraries(cuboid-server-tsan PRIVATE schedule_tsan cuboid_main cuboid_health_proto
+    PkgConfig::GRPC)
+  add_dependencies(cuboid_tests cuboid-server-tsan)
 endif()
 
 # The C++ example of docs/api.md, which tests/e2e runs.

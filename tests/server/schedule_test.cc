@@ -50,7 +50,12 @@ struct Echo : ServedModel, Plan, std::enable_shared_from_this<Echo> {
   };
 
   const ModelDescription& description() const override { return about; }
-  PlanPtr PlanFor(const PlanRequest& /*request*/, const Team& /*team*/) const override {
+  PlanPtr PlanFor(const PlanRequest& /*request*/, const Team& team) const override {
+    // As a plan that is not in the cache, and takes for ever.
+    while (slow_to_plan) {
+      team.CheckCancelled();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
     return shared_from_this();
   }
   const PlanInfo& info() const override { return plan; }
@@ -63,6 +68,7 @@ struct Echo : ServedModel, Plan, std::enable_shared_from_this<Echo> {
   Port port = {"x", {DataType::kUint8, {kElements}}, {1}, {0}};
   PlanInfo plan = {{port}, {port}, {0}, true, 0, 0, "node 'norm' needs the whole volume"};
   bool endless = false;
+  std::atomic<bool> slow_to_plan = false;
 };
 
 struct Client : JobObserver {
@@ -257,11 +263,52 @@ TEST(RequestKind, VolumesOfSimilarSizeAreOneKind) {
   EXPECT_NE(demand(70, 3).kind, demand(70, 5).kind);
 }
 
-TEST(Job, AFullQueueRefusesAtOnce) {
+TEST(RequestKind, ParametersThatChangeNoResultSplitNoKind) {
+  const auto kind = [](const char* name, int64_t value) {
+    return DemandOf({.inputs = {{"input", {DataType::kFp32, {8}}}}, .parameters = {{name, value}}})
+        .kind;
+  };
+  EXPECT_EQ(kind("timeout", 1), kind("timeout", 2));
+  EXPECT_EQ(kind("timeout", 1), kind("priority", 1));
+  EXPECT_NE(kind("window", 1), kind("window", 2));
+}
+
+TEST(Job, AFullQueueTakesOnlyAFewSmallOnesOfOtherKinds) {
   Harness harness(1, 1);
-  harness.Submit({.endless = true});
-  harness.Submit({.endless = true});
+  const auto flood = harness.Submit({.endless = true});
+  harness.Submit({.model = flood->model});
+  EXPECT_THROW(harness.Submit({.model = flood->model}), Error);
+  harness.Submit({.endless = true})->accepted.wait();
   EXPECT_THROW(harness.Submit({}), Error);
+}
+
+TEST(Job, ASlowPlanHoldsUpNoOtherModel) {
+  Harness harness;
+  const auto model = std::make_shared<Echo>();
+  model->slow_to_plan = true;
+  std::vector<std::shared_ptr<Client>> slow(3);
+  for (auto& client : slow) client = harness.Submit({.model = model});
+  harness.WaitUntil(3, 0);
+  EXPECT_EQ(harness.Submit({})->code(), StatusCode::kOk);
+  slow[0]->Cancel();
+  EXPECT_EQ(slow[0]->code(), StatusCode::kDeadlineExceeded);
+  model->slow_to_plan = false;
+  EXPECT_EQ(slow[2]->code(), StatusCode::kOk);
+}
+
+TEST(Reservation, HoldsMemoryAndAPlaceUntilItEnds) {
+  Harness harness(1, 1);
+  Scheduler& scheduler = harness.engine.scheduler();
+  auto first = std::make_unique<Reservation>(scheduler);
+  Reservation second(scheduler);
+  EXPECT_FALSE(first->HoldPlace(60 * kMiB, std::nullopt));
+  EXPECT_TRUE(second.HoldPlace(60 * kMiB, std::nullopt));
+  EXPECT_FALSE(second.HoldPlace(kMiB, std::nullopt));
+  EXPECT_TRUE(Reservation(scheduler).HoldPlace(1, std::nullopt)) << "the queue is full";
+  const auto waiting = harness.Submit({.mib = 50});
+  while (scheduler.load().waiting_for_memory == 0) std::this_thread::yield();
+  first.reset();
+  EXPECT_EQ(waiting->code(), StatusCode::kOk);
 }
 
 TEST(Job, WhatCannotFitIsRefusedWithTheReason) {
@@ -371,6 +418,15 @@ TEST(Host, ReadsVersion1InsideAContainer) {
                         {"cg/cpu/cpu.cfs_period_us", "100000"},
                         {"cg/memory/memory.limit_in_bytes", "52428800"}}),
             std::pair(1, int64_t{50}));
+}
+
+TEST(Host, ReadsTheLimitThatVersion1InheritsFromOutsideAContainer) {
+  EXPECT_EQ(LimitsWith({{"proc/self/cgroup", "4:memory:/pod/a"},
+                        {"proc/self/mountinfo", "1 2 0:4 /pod/a /cg ro - cgroup cgroup rw,memory"},
+                        {"cg/memory.limit_in_bytes", "9223372036854771712"},
+                        {"cg/memory.stat", "cache 4096\nhierarchical_memory_limit 52428800"}})
+                .second,
+            50);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 // protobuf first would take up to sixteen times the message's size, before any admission.
 
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include <cstring>
 #include <limits>
@@ -15,20 +14,19 @@ namespace cuboid::server {
 namespace {
 
 using google::protobuf::io::CodedInputStream;
-using WireFormat = google::protobuf::internal::WireFormatLite;
 
 // The field of InferTensorContents that carries a type, and the range of an integer type.
 struct Carrier {
   int field;
   std::string_view name;
-  WireFormat::WireType encoding = WireFormat::WIRETYPE_VARINT;
+  WireType encoding = WireType::kVarint;
   int64_t min = std::numeric_limits<int64_t>::min();
   int64_t max = std::numeric_limits<int64_t>::max();
 };
 
 template <typename T>
 Carrier Narrow(int field, std::string_view name) {
-  return {field, name, WireFormat::WIRETYPE_VARINT, std::numeric_limits<T>::min(),
+  return {field, name, WireType::kVarint, std::numeric_limits<T>::min(),
           std::numeric_limits<T>::max()};
 }
 
@@ -53,9 +51,9 @@ Carrier CarrierOf(const std::string& name, DataType type) {
     case DataType::kUint64:
       return {5, "uint64_contents"};
     case DataType::kFp32:
-      return {6, "fp32_contents", WireFormat::WIRETYPE_FIXED32};
+      return {6, "fp32_contents", WireType::kFixed32};
     case DataType::kFp64:
-      return {7, "fp64_contents", WireFormat::WIRETYPE_FIXED64};
+      return {7, "fp64_contents", WireType::kFixed64};
     default:
       Fail(StatusCode::kInvalidArgument, "input '", name, "' is ", type,
            ", which travels only in raw_input_contents");
@@ -73,12 +71,11 @@ struct TypedInput {
     while (reader.CurrentPosition() < contents.size()) {
       team.CheckCancelled();
       const uint32_t tag = reader.ReadTag();
-      RequireField(WireFormat::GetTagFieldNumber(tag) == carrier.field);
+      RequireField(FieldOfTag(tag) == carrier.field);
       // A repeated field comes packed, or one element at a time.
       int length = 1;
-      if (WireFormat::GetTagWireType(tag) != carrier.encoding) {
-        RequireField(WireFormat::GetTagWireType(tag) == WireFormat::WIRETYPE_LENGTH_DELIMITED &&
-                     reader.ReadVarintSizeAsInt(&length));
+      if (TypeOfTag(tag) != carrier.encoding) {
+        RequireField(TypeOfTag(tag) == WireType::kDelimited && reader.ReadVarintSizeAsInt(&length));
       }
       const int64_t end = int64_t{reader.CurrentPosition()} + length;
       for (; reader.CurrentPosition() < end; ++count) {
@@ -91,7 +88,7 @@ struct TypedInput {
   }
 
   void ReadElement(CodedInputStream& reader, int64_t size, std::byte* target) const {
-    if (carrier.encoding != WireFormat::WIRETYPE_VARINT) {
+    if (carrier.encoding != WireType::kVarint) {
       RequireField(reader.ReadRaw(target, static_cast<int>(size)));
       return;
     }

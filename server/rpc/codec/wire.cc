@@ -1,26 +1,21 @@
 #include "server/rpc/codec/wire.h"
 
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/io/gzip_stream.h>
 #include <google/protobuf/message_lite.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <deque>
 #include <utility>
 
 #include "kernels/base/shape.h"
 #include "kernels/base/status.h"
 #include "server/rpc/codec/rope_stream.h"
-#include "server/schedule/scheduler.h"
 
 namespace cuboid::server {
 namespace {
 
 namespace io = google::protobuf::io;
-using WireFormat = google::protobuf::internal::WireFormatLite;
 
 // Below this, copying data into a message is cheaper than referring to it.
 constexpr size_t kReferencedFrom = 2048;
@@ -28,6 +23,14 @@ constexpr int64_t kCopyTaskBytes = int64_t{2} << 20;
 
 std::string_view AsText(Bytes bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+// Skips a value that has no length before it. Groups, which no message has, count as malformed.
+bool SkipNumber(io::CodedInputStream& reader, WireType type) {
+  uint64_t value = 0;
+  if (type == WireType::kVarint) return reader.ReadVarint64(&value);
+  return (type == WireType::kFixed32 && reader.Skip(4)) ||
+         (type == WireType::kFixed64 && reader.Skip(8));
 }
 
 }  // namespace
@@ -80,15 +83,14 @@ void MessageSplitter::Split(const Rope& message, google::protobuf::MessageLite& 
   while (reader.CurrentPosition() < message.size()) {
     const int64_t begin = reader.CurrentPosition();
     const uint32_t tag = reader.ReadTag();
-    const WireFormat::WireType type = WireFormat::GetTagWireType(tag);
-    require_well_formed(tag != 0 && type != WireFormat::WIRETYPE_START_GROUP);
+    const WireType type = TypeOfTag(tag);
+    require_well_formed(FieldOfTag(tag) != 0);
     int size = 0;
-    const bool delimited = type == WireFormat::WIRETYPE_LENGTH_DELIMITED;
+    const bool delimited = type == WireType::kDelimited;
     require_well_formed(delimited ? reader.ReadVarintSizeAsInt(&size) && reader.Skip(size)
-                                  : WireFormat::SkipField(&reader, tag));
+                                  : SkipNumber(reader, type));
     const int64_t end = reader.CurrentPosition();
-    const bool taken = delimited && take &&
-                       take(WireFormat::GetTagFieldNumber(tag), message.Part(end - size, size));
+    const bool taken = delimited && take && take(FieldOfTag(tag), message.Part(end - size, size));
     envelope_bytes_ += end - begin - (taken ? size : 0);
     Require(envelope_bytes_ <= kMaxEnvelopeBytes, "a message may hold at most ", kMaxEnvelopeBytes,
             " bytes besides its tensors' elements");
@@ -98,33 +100,6 @@ void MessageSplitter::Split(const Rope& message, google::protobuf::MessageLite& 
     message.Part(begin, end - begin).CopyTo(reinterpret_cast<std::byte*>(&kept[before]));
   }
   require_well_formed(rest.MergeFromString(kept));
-}
-
-bool IsCompressed(const Rope& message) {
-  // As a protobuf tag, gzip's first byte is invalid, and zlib's is a field that no request has.
-  const std::byte first = message.size() > 0 ? message.PieceAt(0)[0] : std::byte{0};
-  return first == std::byte{0x1f} || first == std::byte{0x78};
-}
-
-Rope Inflate(const Rope& message, int64_t max_bytes) {
-  RopeStream stream(message);
-  io::GzipInputStream inflater(&stream);
-  const auto blocks = std::make_shared<std::deque<std::string>>();
-  std::vector<Bytes> pieces;
-  int64_t total = 0;
-  const void* data = nullptr;
-  for (int size = 0; inflater.Next(&data, &size);) {
-    if ((total += size) > max_bytes) {
-      Fail(StatusCode::kResourceExhausted, "the compressed message holds more than the ",
-           ReadableBytes(max_bytes),
-           " that there is room for; raise --max-message-size or --memory-limit");
-    }
-    if (size == 0) continue;
-    const std::string& block = blocks->emplace_back(static_cast<const char*>(data), size);
-    pieces.push_back(std::as_bytes(std::span(block)));
-  }
-  Require(inflater.ZlibErrorCode() == Z_STREAM_END, "the compressed message is damaged");
-  return {std::move(pieces), blocks};
 }
 
 Outgoing::Outgoing(const google::protobuf::MessageLite& fields, std::shared_ptr<const void> memory)
@@ -157,8 +132,8 @@ int64_t Outgoing::size() const {
 void Outgoing::AppendPrefix(int field, int64_t size) {
   std::array<uint8_t, 16> prefix = {};
   const uint8_t* const end = io::CodedOutputStream::WriteVarint64ToArray(
-      size,
-      WireFormat::WriteTagToArray(field, WireFormat::WIRETYPE_LENGTH_DELIMITED, prefix.data()));
+      size, io::CodedOutputStream::WriteTagToArray(
+                field << 3 | static_cast<int>(WireType::kDelimited), prefix.data()));
   Append(AsText(std::as_bytes(std::span(prefix).first(end - prefix.data()))), {});
 }
 

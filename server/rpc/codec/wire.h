@@ -22,6 +22,11 @@ namespace cuboid::server {
 // The most that a message may hold besides tensor data. Parsed, it can take fifty times as much.
 inline constexpr int64_t kMaxEnvelopeBytes = int64_t{64} << 10;
 
+// The low three bits of a field's tag, as protobuf's encoding defines them. The rest is its number.
+enum class WireType { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
+inline WireType TypeOfTag(uint32_t tag) { return static_cast<WireType>(tag & 7); }
+inline int FieldOfTag(uint32_t tag) { return static_cast<int>(tag >> 3); }
+
 using Bytes = std::span<const std::byte>;
 
 // Read-only bytes in pieces. Copies and parts share the pieces and keep their owner alive.
@@ -61,13 +66,6 @@ class MessageSplitter {
  private:
   int64_t envelope_bytes_ = 0;
 };
-
-// Whether a client has sent the message through gzip or deflate.
-bool IsCompressed(const Rope& message);
-
-// Undoes that. Throws RESOURCE_EXHAUSTED as soon as
-// the result passes `max_bytes`, which gRPC itself would check only at the end.
-Rope Inflate(const Rope& message, int64_t max_bytes);
 
 // A message to send, built by appending fields.
 class Outgoing {

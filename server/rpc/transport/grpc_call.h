@@ -1,18 +1,25 @@
 // A Call on gRPC's completion-queue API.
+//
+// When the Intake has no room for a large request, the call finds out whether this one is small.
+// Flow control lets a small message arrive before anyone asks for it, and holds a large one back.
+// So the call waits a moment and then reads: a message that is not there at once is large, and is
+// refused with no more than its beginning sent.
 #pragma once
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <deque>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 
 #include "server/rpc/call.h"
+#include "server/rpc/transport/inflation.h"
+#include "server/rpc/transport/reception.h"
 
 namespace cuboid::server {
 
@@ -20,17 +27,16 @@ namespace cuboid::server {
 class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall> {
  public:
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
-  // Checks a message that has arrived, and may replace it. It can throw.
-  using Screen = std::function<Rope(const Rope&)>;
 
   // What comes out of the completion queue.
   struct Event {
-    enum Kind { kStarted, kRead, kWritten, kDone };
+    // kFence follows all the events that were in the queue when it was asked for.
+    enum Kind { kStarted, kRead, kInflated, kWritten, kFence, kDone };
     GrpcCall* call;
     Kind kind;
   };
 
-  explicit GrpcCall(size_t method);
+  GrpcCall(size_t method, grpc::CompletionQueue& events, Reception& reception);
 
   // For asking gRPC for a call of the method with this index.
   size_t method() const { return method_; }
@@ -39,21 +45,16 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   void* started_tag() { return &started_; }
 
   void Start(const Method& method);
-  void OnRead(bool ok, const Screen& screen);
-  void OnWritten(bool ok);
-  void OnDone();
-  // Lets the handler check its timeouts, and ends the call if its client has stopped reading.
-  void Tick(Clock::duration stall_timeout);
+  void OnEvent(Event::Kind kind, bool ok);
+  // Does what depends on time: see Handler::OnTick. Returns whether it needs the next tick soon.
+  bool Tick(Clock::duration patience);
   // Ends the call now, even if a message is stuck on its way out.
   void Abort(const Error& reason);
-
   // Whether gRPC has no more events for it.
   bool settled() const;
-  // When the read that is under way began.
-  std::optional<Clock::time_point> reading_since() const;
-  bool expects_large_message() const { return handler_ && handler_->expects_large_message(); }
 
-  void Read() override;
+  void Read(Expected expected) override;
+  void NoteLargeRequest(const Demand& demand, bool refused) override;
   void Write(Outgoing message) override;
   void WriteAndFinish(Outgoing message) override;
   void Finish(const Error& status) override;
@@ -61,27 +62,62 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   Clock::time_point deadline() const override;
 
  private:
+  // Where a request stands that the Intake had no room for.
+  enum class Trial { kNone, kWaiting, kReading };
+
   template <typename Action>
   void Tell(const Action& action);
   void Close(const Error& reason);
+  void Cancel(const Error& reason);
+  void OnDone();
+  void RequestFence();
+  void OnFence();
+
+  void StartRead(Expected expected);
+  Intake::Decision AskIntake();
+  void ContinueTrial(Clock::time_point now);
+  bool HasSentMuch() const;
+  void OnRead(bool ok);
+  void Receive(const Rope& message);
+  void Inflate(const Rope& message);
+  void OnInflated();
+  void Deliver(const Rope& message);
+
   void Send(std::optional<Outgoing> message, std::optional<grpc::Status> status);
   void SendNext(std::unique_lock<std::mutex> lock);
+  void OnWritten(bool ok);
 
   const size_t method_;
+  grpc::CompletionQueue& events_;
+  Reception& reception_;
   grpc::ServerContext context_;
   Stream stream_{&context_};
   Event started_ = {this, Event::kStarted};
   Event read_ = {this, Event::kRead};
+  Event inflated_ = {this, Event::kInflated};
   Event written_ = {this, Event::kWritten};
+  Event fenced_ = {this, Event::kFence};
   Event done_ = {this, Event::kDone};
-  grpc::ByteBuffer incoming_;
+  std::shared_ptr<Connection> connection_;
   std::shared_ptr<Handler> handler_;  // Null once it has been told that the call is closed.
-  bool half_closed_ = false;
+  grpc::ByteBuffer incoming_;
+  std::unique_ptr<grpc::Alarm> fence_;  // While one is in the queue.
+  std::optional<Clock::time_point> read_failed_at_;
+  Trial trial_ = Trial::kNone;
+  Clock::time_point asked_at_;
+  std::unique_ptr<Reservation> reservation_;
+  std::shared_ptr<Inflation> inflation_;
 
   mutable std::mutex mutex_;
+  bool reading_ = false;
+  Expected expected_ = Expected::kQuestion;
+  UploadGuard::Handle upload_;
+  std::unique_ptr<grpc::Alarm> inflation_alarm_;
+  Rope inflated_message_;
+  std::optional<Error> inflation_failure_;
   std::deque<Outgoing> queue_;
   std::optional<grpc::Status> status_;  // To send after the queue.
-  std::optional<Clock::time_point> reading_since_;
+  std::optional<Error> cancellation_;   // The server's own.
   std::optional<Clock::time_point> writing_since_;
   int64_t writing_bytes_ = 0;
   std::shared_ptr<const void> writing_memory_;

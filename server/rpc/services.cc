@@ -1,0 +1,35 @@
+#include "server/rpc/services.h"
+
+#include <functional>
+#include <string>
+
+#include "server/rpc/catalog.h"
+#include "server/rpc/health.h"
+#include "server/rpc/inference.h"
+#include "server/rpc/question.h"
+
+namespace cuboid::server {
+
+std::vector<Service> MakeServices(Backend& backend) {
+  const std::string own = "/cuboid.v1.Inference/";
+  const std::string open = "/inference.GRPCInferenceService/";
+  return {
+      {{own + "Run", std::bind_front(MakeRunHandler, std::ref(backend))},
+       Question(backend, own + "ListModels", Access::kListing, catalog::ListModels)},
+      {{open + "ModelInfer", std::bind_front(MakeInferHandler, std::ref(backend))},
+       {open + "ModelStreamInfer", std::bind_front(MakeStreamInferHandler, std::ref(backend))},
+       Question(backend, open + "ServerLive", Access::kNoToken, catalog::ServerLive),
+       Question(backend, open + "ServerReady", Access::kNoToken, catalog::ServerReady),
+       Question(backend, open + "ModelReady", Access::kNoToken, catalog::ModelReady),
+       Question(backend, open + "ServerMetadata", Access::kToken, catalog::ServerMetadata),
+       Question(backend, open + "ModelMetadata", Access::kToken, catalog::ModelMetadata),
+       Question(backend, open + "ModelConfig", Access::kToken, catalog::ModelConfig),
+       Question(backend, open + "ModelStatistics", Access::kListing, catalog::ModelStatistics),
+       Question(backend, open + "RepositoryIndex", Access::kListing, catalog::RepositoryIndex),
+       Question(backend, open + "RepositoryModelLoad", Access::kLoad, catalog::RepositoryModelLoad),
+       Question(backend, open + "RepositoryModelUnload", Access::kLoad,
+                catalog::RepositoryModelUnload)},
+      HealthService(backend)};
+}
+
+}  // namespace cuboid::server

@@ -1,0 +1,14 @@
+// The table of all gRPC methods, and what serves each.
+#pragma once
+
+#include <vector>
+
+#include "server/rpc/backend.h"
+#include "server/rpc/call.h"
+
+namespace cuboid::server {
+
+// Both protocols, and gRPC's health service.
+std::vector<Service> MakeServices(Backend& backend);
+
+}  // namespace cuboid::server

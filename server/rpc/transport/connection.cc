@@ -1,0 +1,22 @@
+#include "server/rpc/transport/connection.h"
+
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+namespace cuboid::server {
+
+std::optional<int64_t> Connection::BytesRead() const {
+  tcp_info info = {};
+  socklen_t size = sizeof info;
+  int unread = 0;
+  // Sandboxes that emulate the network leave the count at zero.
+  if (socket < 0 || getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0 ||
+      info.tcpi_bytes_received == 0 || ioctl(socket, FIONREAD, &unread) != 0) {
+    return std::nullopt;
+  }
+  return static_cast<int64_t>(info.tcpi_bytes_received) - unread;
+}
+
+}  // namespace cuboid::server

@@ -1,0 +1,63 @@
+#include "server/rpc/transport/intake.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace cuboid::server {
+namespace {
+
+constexpr std::chrono::seconds kHabitLasts(5);
+constexpr std::chrono::milliseconds kFloodLasts(250);
+
+}  // namespace
+
+Intake::Decision Intake::Decide(const Connection& connection, Clock::time_point deadline) {
+  const Clock::time_point now = Clock::now();
+  Decision decision = {std::make_unique<Reservation>(scheduler_)};
+  int64_t bytes = kSmallRequestBytes;
+  std::optional<Demand> demand;
+  {
+    const std::scoped_lock lock(mutex_);
+    const Connection::Habit& habit = connection.habit ? *connection.habit : general_;
+    const bool recent = habit.large_bytes > 0 && now - habit.large_time < kHabitLasts;
+    decision.expects_large = recent || !connection.habit;
+    if (recent) bytes = habit.large_bytes;
+    // Outside a flood, a guess at the kind would only refuse requests that could be served.
+    if (flood_ && now - flood_time_ < kFloodLasts && decision.expects_large &&
+        (!habit.large_demand || habit.large_demand->kind == flood_->kind)) {
+      demand = {flood_->kind, flood_->size, deadline};
+    }
+  }
+  decision.refusal = decision.reservation->HoldPlace(bytes, demand);
+  if (decision.refusal) decision.reservation.reset();
+  return decision;
+}
+
+void Intake::NoteSize(Connection& connection, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  Connection::Habit& own = connection.habit ? *connection.habit : connection.habit.emplace();
+  if (bytes <= kSmallRequestBytes) return;
+  for (Connection::Habit* habit : {&own, &general_}) {
+    // Among mixed sizes, the guess sinks by halves.
+    const Clock::time_point now = Clock::now();
+    const int64_t before = now - habit->large_time < kHabitLasts ? habit->large_bytes : 0;
+    habit->large_bytes = std::max(bytes, before / 2);
+    habit->large_time = now;
+  }
+}
+
+void Intake::NoteDemand(Connection& connection, const Demand& demand) {
+  const std::scoped_lock lock(mutex_);
+  general_.large_demand = demand;
+  if (connection.habit) connection.habit->large_demand = demand;
+}
+
+void Intake::NoteRefusal(const Connection& connection) {
+  const std::scoped_lock lock(mutex_);
+  const Connection::Habit& habit = connection.habit ? *connection.habit : general_;
+  if (!habit.large_demand) return;
+  flood_ = habit.large_demand;
+  flood_time_ = Clock::now();
+}
+
+}  // namespace cuboid::server

@@ -1,0 +1,137 @@
+#include "server/rpc/transport/transport.h"
+
+#include <google/protobuf/stubs/logging.h>
+#include <grpc/support/log.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <algorithm>
+#include <chrono>
+#include <deque>
+#include <limits>
+#include <utility>
+
+#include "server/rpc/log.h"
+#include "server/rpc/transport/network_thread.h"
+
+namespace cuboid::server {
+namespace {
+
+using std::chrono::milliseconds;
+
+// Time for the network threads to end their calls with a reason, before gRPC cancels them.
+constexpr milliseconds kShutdownTime(300);
+constexpr int kStreamsPerConnection = 1024;
+constexpr int kReflectionThreads = 16;
+constexpr int64_t kFrameBytes = int64_t{1} << 20;
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const TransportOptions& options) {
+  if (options.tls_certificate.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls(
+      options.tls_client_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                    : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  tls.pem_root_certs = options.tls_client_ca;
+  tls.pem_key_cert_pairs.push_back({options.tls_key, options.tls_certificate});
+  return grpc::SslServerCredentials(tls);
+}
+
+void Configure(grpc::ServerBuilder& builder, const TransportOptions& options,
+               const MemoryShares& memory) {
+  const auto set = [&builder](const char* name, int64_t value) {
+    builder.AddChannelArgument(
+        name, static_cast<int>(std::min<int64_t>(value, std::numeric_limits<int>::max())));
+  };
+  set(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Left to itself, gRPC widens every stream's window to many megabytes that nothing counts.
+  set(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  set(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kSmallRequestBytes);
+  set(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kFrameBytes);
+  // An idle connection keeps its last read buffer, and so does the smallest message in it.
+  set(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kSmallRequestBytes);
+  set(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsPerConnection);
+  // GrpcCall does these two: sooner for the second, and with a message that helps.
+  builder.SetMaxReceiveMessageSize(-1);
+  set(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
+  // Pings find a peer that has vanished while its request computes.
+  set(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  set(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  set(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  set(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+  if (options.max_connection_age > Clock::duration::zero()) {
+    set(GRPC_ARG_MAX_CONNECTION_AGE_MS, options.max_connection_age / milliseconds(1));
+  }
+  // A last resort behind the UploadGuard, which cancels streams at random.
+  grpc::ResourceQuota quota;
+  builder.SetResourceQuota(quota.Resize(memory.limit).SetMaxThreads(kReflectionThreads));
+}
+
+}  // namespace
+
+class Transport::Implementation {
+ public:
+  Implementation(TransportOptions options, std::vector<Service> services, Engine& engine)
+      : reception_{std::move(options), engine}, services_(std::move(services)) {
+    gpr_set_log_function([](gpr_log_func_args* entry) {
+      Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kDebug, "grpc",
+          {{"message", entry->message}});
+    });
+    // Protobuf would complain of clients' malformed text straight to standard error.
+    google::protobuf::SetLogHandler(nullptr);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    Configure(builder, reception_.options, engine.memory());
+    taker_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        Credentials(reception_.options));
+    for (const Service& methods : services_) {
+      RawService& service = raw_services_.emplace_back(methods);
+      builder.RegisterService(&service);
+      for (int i = 0; i < std::ssize(methods); ++i) routes_.push_back({&service, i, &methods[i]});
+    }
+    for (int i = 0; i < reception_.options.threads; ++i) {
+      threads_.emplace_back(builder.AddCompletionQueue(), routes_, reception_);
+    }
+    server_ = builder.BuildAndStart();
+    Require(server_ != nullptr,
+            "--tls-cert, --tls-key and --tls-client-ca are not matching PEM files");
+    for (NetworkThread& thread : threads_) thread.Start();
+    reception_.acceptor.Start([this](int listening_socket, int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.listener_fd = listening_socket;
+      connection.fd = socket;
+      taker_->HandleNewConnection(&connection);
+    });
+  }
+
+  ~Implementation() {
+    reception_.acceptor.Stop();
+    for (NetworkThread& thread : threads_) thread.AbortCalls();
+    server_->Shutdown(std::chrono::system_clock::now() + kShutdownTime);
+    threads_.clear();  // The events that they drain still refer to the server.
+  }
+
+  int port() const { return reception_.acceptor.port(); }
+
+ private:
+  Reception reception_;
+  const std::vector<Service> services_;
+  std::deque<RawService> raw_services_;
+  std::vector<Route> routes_;
+  std::deque<NetworkThread> threads_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> taker_;
+};
+
+Transport::Transport(const TransportOptions& options, const std::vector<Service>& services,
+                     Engine& engine)
+    : implementation_(std::make_unique<Implementation>(options, services, engine)) {}
+
+Transport::~Transport() = default;
+
+int Transport::port() const { return implementation_->port(); }
+
+}  // namespace cuboid::server

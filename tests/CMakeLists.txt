@@ -22,6 +22,7 @@ cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
 cuboid_test(stencil_test SOURCES kernels/ops/stencil_test.cc kernels/graph/graph_test.cc
   LIBRARIES cuboid_test_support)
 cuboid_test(generic_test SOURCES kernels/ops/generic_test.cc LIBRARIES cuboid_test_support)
+cuboid_test(long_work_test SOURCES kernels/ops/long_work_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(rearrange_test SOURCES kernels/rearrange/*.cc LIBRARIES cuboid_test_support)
 cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc kernels/graph/stages_test.cc
   LIBRARIES cuboid_test_support)

@@ -41,8 +41,8 @@ class ProgramExecution : public Execution {
       if (!Send(team, action, planes)) return State::kRunning;
     } else if (action.subgraph) {
       if (!RunSubgraph(team, action, planes, runners_[index])) return State::kRunning;
-    } else {
-      Compute(team, action, planes, packed_[index]);
+    } else if (!Compute(team, action, planes, packed_[index])) {
+      return State::kRunning;
     }
     order_.Advance();
     return order_.done() ? State::kDone : State::kRunning;
@@ -80,7 +80,7 @@ class ProgramExecution : public Execution {
             store.spec.bytes() / planes, operand.voxel_stride};
   }
 
-  // These three return whether the step is finished.
+  // These and Compute return whether the step is finished.
   bool Receive(const Team& team, const Action& action, Range planes) {
     if (program_.transfers.inputs != Transfer::kWhole) {
       return receivers_[action.port].Await(planes.end);
@@ -126,11 +126,13 @@ class ProgramExecution : public Execution {
                                   {DataOf(store), static_cast<size_t>(store.spec.bytes())});
   }
 
-  void Compute(const Team& team, const Action& action, Range planes, WeightCache::Packed& packed) {
-    if (action.op->output().elements() == 0) return;
+  bool Compute(const Team& team, const Action& action, Range planes, WeightCache::Packed& packed) {
+    if (action.op->output().elements() == 0) return true;
+    if (portion_ == 0) portions_ = CeilDiv(action.op->Portions(planes), team.threads);
     if (planes.begin == 0 && !packed) packed = Pack(team, action);
     const double share = static_cast<double>(planes.size()) / static_cast<double>(action.planes);
-    const TimedStep timed(bindings_.profile, action.label, action.flops * share);
+    const TimedStep timed(bindings_.profile, action.label,
+                          action.flops * share / static_cast<double>(portions_));
     inputs_.clear();
     for (const Operand& input : action.inputs) inputs_.push_back(PlanesOf(input));
     action.op->Run({
@@ -143,8 +145,13 @@ class ProgramExecution : public Execution {
         .epilogue =
             action.epilogue.Map([&](const Operand& value, bool) { return PlanesOf(value); }),
         .output_is_cold = program_.stores[action.output.store].is_cold,
+        .portion = portion_,
+        .portions = portions_,
     });
+    if (++portion_ < portions_) return false;
+    portion_ = 0;
     if (planes.end == action.planes && &packed_ == &own_packed_) packed = nullptr;
+    return true;
   }
 
   const Program& program_;
@@ -157,6 +164,8 @@ class ProgramExecution : public Execution {
   std::vector<Planes> inputs_;
   StepOrder order_;
   Range unsent_;
+  int64_t portion_ = 0;  // Of the current slab.
+  int64_t portions_ = 1;
   Progress progress_;
 };
 

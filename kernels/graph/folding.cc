@@ -61,6 +61,16 @@ void Evaluate(const Graph& graph, const Node& node, const Operator* kernel, Tens
   }
 }
 
+// Such as a transformer's mask of every pair of voxels, which is cheaper to make again for each
+// request than to keep with all the steps that lead to it.
+bool BlowsUp(const Graph& graph, const Node& node) {
+  constexpr int64_t kAlwaysKeptBytes = int64_t{16} << 20;
+  constexpr int64_t kGrowth = 16;
+  int64_t operand_elements = 0;
+  for (const ValueId value : node.Operands()) operand_elements += graph.spec(value).elements();
+  return node.spec.bytes() > kAlwaysKeptBytes && node.spec.elements() / kGrowth > operand_elements;
+}
+
 }  // namespace
 
 ConstantPtr Fold(const Graph& graph, const Node& node, int64_t limit) {
@@ -68,6 +78,7 @@ ConstantPtr Fold(const Graph& graph, const Node& node, int64_t limit) {
   const auto is_constant = [&](ValueId value) { return graph.constant(value) != nullptr; };
   if (operands.empty() || !std::all_of(operands.begin(), operands.end(), is_constant))
     return nullptr;
+  if (BlowsUp(graph, node) && node.spec.bytes() <= limit) return nullptr;
   const auto kernel = std::dynamic_pointer_cast<const Operator>(
       node.what.Choose(graph.target(), graph.specs(node.inputs)));
   if (!kernel && !node.Is<op::Reshape>() && !node.Is<op::Concat>()) return nullptr;

@@ -3,6 +3,7 @@
 #include "kernels/base/status.h"
 #include "kernels/ops/elementwise/cast.h"
 #include "kernels/ops/normalize/group_norm.h"
+#include "kernels/ops/pool/axis_pool.h"
 
 namespace cuboid {
 namespace {
@@ -14,6 +15,24 @@ ValueId CastTo(Graph& graph, ValueId value, DataType type) {
 DataType WorkingType(DataType type) {
   Require(IsFloat(type), "the input must be FP32, FP64, FP16 or BF16, but is ", type);
   return type == DataType::kFp64 ? type : DataType::kFp32;
+}
+
+// A large window is pooled one axis at a time, the depth last so that its ring holds small planes.
+ValueId AddPoolNodes(Graph& graph, ValueId input, const PoolOptions& options) {
+  constexpr int64_t kMostTapsAtOnce = 128;
+  constexpr int64_t kMostTapsOneByOne = 12;
+  const op::Pool whole = {options};
+  whole.Output(graph.specs({input}));  // Checks the options as they were given.
+  if (ElementCount(options.size) <= kMostTapsAtOnce) return graph.Add(whole, {input});
+  for (const int axis : {1, 2, 0}) {
+    const op::AxisPool along = {axis, options};
+    if (options.size[axis] > kMostTapsOneByOne) {
+      input = graph.Add(along, {input});
+    } else if (!along.IsIdentity()) {
+      input = graph.Add(along.AsPool(), {input});
+    }
+  }
+  return input;
 }
 
 }  // namespace
@@ -47,7 +66,7 @@ ValueId AddConv(Graph& graph, ValueId input, ValueId filter, std::optional<Value
 ValueId AddPool(Graph& graph, ValueId input, const PoolOptions& options) {
   const DataType type = graph.spec(input).type;
   input = CastTo(graph, input, WorkingType(type));
-  return CastTo(graph, graph.Add(op::Pool{options}, {input}), type);
+  return CastTo(graph, AddPoolNodes(graph, input, options), type);
 }
 
 ValueId AddGroupNorm(Graph& graph, ValueId input, int64_t groups, float epsilon) {

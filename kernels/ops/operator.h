@@ -71,7 +71,18 @@ struct RunArguments {
   EpiloguePlanes epilogue;
   // Whether the output will leave the caches before anything reads it.
   bool output_is_cold = false;
+  // Which share of the slab's work this run is to do. See Operator::Portions.
+  int64_t portion = 0;
+  int64_t portions = 1;
 };
+
+// A ParallelFor over this run's portion of the tasks.
+template <typename Body>
+void ParallelForPortion(const RunArguments& arguments, int64_t tasks, const Body& body) {
+  const Range share = EvenPart(tasks, arguments.portions, arguments.portion);
+  ParallelFor(arguments.team, share.size(),
+              [&](int64_t task, int thread) { body(share.begin + task, thread); });
+}
 
 // Weights that an operator wants in a form of its own. Running does not read them as an input.
 struct Packing {
@@ -115,6 +126,10 @@ class Operator : public SlabProducer {
   virtual void Run(const RunArguments& arguments) const = 0;
   virtual int64_t ScratchBytes(int /*threads*/) const { return 0; }
 
+  // A slab has at least a plane, which may be too much work for one step. It is then run several
+  // times, for one portion after another. This is how many portions would suit one thread.
+  virtual int64_t Portions(Range /*planes*/) const { return 1; }
+
   // Its name in a profile, where a kind of node has several.
   virtual std::string algorithm() const { return ""; }
 
@@ -135,9 +150,18 @@ class Operator : public SlabProducer {
   virtual std::shared_ptr<const Operator> Leaner(Saving /*saving*/) const { return nullptr; }
 
  protected:
+  static constexpr double kStepCycles = 2e8;
+
+  static int64_t PortionsFor(double cycles) {
+    return static_cast<int64_t>(std::clamp(cycles / kStepCycles, 0.0, 1e9)) + 1;
+  }
+  int64_t PortionsByElements(Range planes, double element_cycles) const {
+    const int64_t elements = VoxelsPerPlane(output().shape) * ChannelCount(output().shape);
+    return PortionsFor(static_cast<double>(planes.size() * elements) * element_cycles);
+  }
+
   // A SlabEnd of `wanted` planes, or of fewer if those would keep a worker from other jobs.
   int64_t SlabEndWithinStep(int64_t begin, int64_t wanted, double plane_cycles) const {
-    constexpr double kStepCycles = 2e8;
     const auto affordable = static_cast<int64_t>(kStepCycles / std::max(plane_cycles, 1.0));
     return std::min(begin + std::clamp<int64_t>(affordable, 1, wanted), PlaneCount(output().shape));
   }

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "kernels/simd/finish.h"
+#include "kernels/simd/long_sums.h"
 #include "kernels/simd/tile_walker.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,7 +31,12 @@ HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
   constexpr int kVoxels = std::min(kMaxTileVoxels, kTileSums / kVectors);
   const float start =
       kReduction == Reduction::kMaximum ? -std::numeric_limits<float>::infinity() : 0;
+  const int64_t part_rows = kReduction == Reduction::kWeightedSum
+                                ? RowsPerPart(region.tap_row_count, region.taps_per_row)
+                                : 0;
   for (int first = 0; first < tile.count; first += kVoxels) {
+    Vector total[kVoxels][kVectors];
+    Clear(total);
     Vector result[kVoxels][kVectors];
     const float* inputs[kVoxels];
     CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
@@ -39,6 +45,7 @@ HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
     }
     for (const TapRow* row = region.tap_rows; row != region.tap_rows + region.tap_row_count;
          ++row) {
+      if (part_rows > 0 && (row - region.tap_rows) % part_rows == 0) MoveSums(result, total);
       for (int64_t t = 0; t < region.taps_per_row; ++t) {
         const int64_t at = row->input_offset + t * region.input_tap_step;
         const int64_t weights = (row->tap + t * region.tap_step) * operands.tap_floats + channel;
@@ -56,6 +63,7 @@ HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
         }
       }
     }
+    if (part_rows > 0) MoveSums(total, result);
     CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
       CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
         if (kReduction == Reduction::kScaledSum) result[m][v] *= Splat(operands.factor);
@@ -149,7 +157,8 @@ bool SlideRows(const StencilRegion& region, const float* input, const Channelwis
   constexpr int64_t kStripFloats = 768;
   if (region.taps_per_row != kTaps || region.columns < kVoxels || channels < kLeastChannels ||
       region.tap_row_count == 0 || region.tap_step != 1 || region.voxel_column_step != 1 ||
-      region.input_tap_step != region.input_column_step) {
+      region.input_tap_step != region.input_column_step ||
+      RowsPerPart(region.tap_row_count, kTaps) > 0) {
     return false;
   }
   const Slide slide = {

@@ -1,5 +1,6 @@
 #include <cstdlib>
 
+#include "kernels/simd/long_sums.h"
 #include "kernels/simd/panel.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -7,16 +8,37 @@ namespace cuboid::HWY_NAMESPACE {
 namespace {
 
 template <int kVoxels, int kVectors, int kFold>
-HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
-  Vector sum[kVoxels][kVectors];
-  Clear(sum);
-  Accumulate<kFold>(panel, tile, {}, sum);
+HWY_INLINE void FinishFolded(const Panel& panel, const Tile& tile, const OutputPlane& plane,
+                             Vector (&sum)[kVoxels][kVectors]) {
   Vector results[kVoxels][CeilDiv(kVectors, kFold)];
   CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
     CUBOID_UNROLL for (int v = 0; v < kVectors; v += kFold) results[m][v / kFold] =
         Unfolded<kFold>(sum[m], v);
   }
   FinishTile(panel, tile, plane, results);
+}
+
+template <int kVoxels, int kVectors, int kFold>
+HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
+  Vector sum[kVoxels][kVectors];
+  Clear(sum);
+  Accumulate<kFold>(panel, tile, {}, sum);
+  FinishFolded<kVoxels, kVectors, kFold>(panel, tile, plane, sum);
+}
+
+template <int kVoxels, int kVectors, int kFold>
+HWY_NOINLINE void ConvolveTileInParts(const Panel& panel, const Tile& tile,
+                                      const OutputPlane& plane, int64_t part_rows) {
+  Vector total[kVoxels][kVectors];
+  Vector sum[kVoxels][kVectors];
+  Clear(total);
+  Clear(sum);
+  for (Panel part = panel; part.first_row != panel.end_row; part.first_row = part.end_row) {
+    part.end_row = part.first_row + std::min<int64_t>(part_rows, panel.end_row - part.first_row);
+    Accumulate<kFold>(part, tile, {}, sum);
+    MoveSums(sum, total);
+  }
+  FinishFolded<kVoxels, kVectors, kFold>(panel, tile, plane, total);
 }
 
 template <int kVoxels>
@@ -41,6 +63,7 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
   // With a stride, most rows of a stencil are new, and not only the last that the walker fetches.
   const bool is_strided =
       region.input_column_step > std::abs(region.input_tap_step) && panel.length >= kLineFloats;
+  const int64_t part_rows = RowsPerPart(region.tap_row_count, panel.runs * panel.length / kFold);
   Tile tile = {};
   TileWalker ahead(region, input);
   if (is_strided) ahead.Take<kVoxels>(tile);
@@ -58,7 +81,9 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
             Prefetch(output, tile.voxels[m] * stride + next + c);
       }
     }
-    if (tile.count > kVoxels / 2) {
+    if (part_rows > 0) {
+      ConvolveTileInParts<kVoxels, kVectors, kFold>(panel, tile, plane, part_rows);
+    } else if (tile.count > kVoxels / 2) {
       ConvolveTile<kVoxels, kVectors, kFold>(panel, tile, plane);
     } else if (tile.count > 1) {
       ConvolveTile<kVoxels / 2, kVectors, kFold>(panel, tile, plane);

@@ -2,6 +2,7 @@
 
 #include "kernels/base/shape.h"
 #include "kernels/simd/finish.h"
+#include "kernels/simd/long_sums.h"
 #include "kernels/simd/narrow.h"
 #include "kernels/simd/vectors.h"
 
@@ -191,7 +192,14 @@ HWY_INLINE void ConvolveTileWith(const NarrowRow& row, const OutputPlane& plane,
   const int64_t channel_stride = row.channel_stride;
   // One tile of these voxels fetches for all.
   const bool is_last = start.phase + 1 == std::ssize(row.phases) && channel + kOutputs == outputs;
-  for (int64_t r = 0; r < row.tap_row_count; ++r) {
+  const int64_t part_rows = kTaps > 0 ? 0 : RowsPerPart(row.tap_row_count, row.inputs * taps);
+  Vector total[kOutputs][kVectors];
+  Clear(total);
+  for (int64_t r = 0, part_end = part_rows; r < row.tap_row_count; ++r) {
+    if (part_rows > 0 && r == part_end) {
+      MoveSums(sum, total);
+      part_end += part_rows;
+    }
     const float* weights = row.tap_rows[r].weights + phase.first_weight + channel;
     const float* from = row.tap_rows[r].input + phase.first_column + voxel;
     const float* wanted = is_last ? row.tap_rows[r].wanted.data : nullptr;
@@ -216,6 +224,7 @@ HWY_INLINE void ConvolveTileWith(const NarrowRow& row, const OutputPlane& plane,
       }
     }
   }
+  if (part_rows > 0) MoveSums(total, sum);
   CUBOID_UNROLL for (int o = 0; o < kOutputs; ++o) {
     const Vector scale = Splat(plane.scale ? plane.scale[channel + o] : 1.0F);
     const Vector shift = Splat(plane.shift ? plane.shift[channel + o] : 0.0F);

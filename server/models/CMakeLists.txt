@@ -8,6 +8,6 @@ protobuf_generate(TARGET cuboid_triton_config APPEND_PATH)
 target_include_directories(cuboid_triton_config SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(cuboid_triton_config PUBLIC protobuf::libprotobuf)
 
-cuboid_library(cuboid_models SOURCES *.cc builtin/*.cc onnx/*.cc pipeline/*.cc
+cuboid_library(cuboid_models SOURCES *.cc builtin/*.cc onnx/*.cc onnx/operators/*.cc pipeline/*.cc
   PUBLIC cuboid_graph PRIVATE ${ONNX_PROTO_LIBRARY} cuboid_triton_config Eigen3::Eigen nlohmann_json::nlohmann_json)
 target_compile_definitions(cuboid_models PRIVATE ONNX_ML=1 ONNX_NAMESPACE=onnx)

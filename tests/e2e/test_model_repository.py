@@ -178,7 +178,7 @@ def test_bad_models_are_listed_with_their_reasons(serve, folder):
     dangling.graph.node[0].input[0] = "nowhere"
     short.graph.initializer[0].dims[0] = 2**40
     bad = {
-        "operator": (one_node("Sin"), r"node 'sin0' \(Sin\): the operator is not supported"),
+        "operator": (one_node("Det"), r"node 'det0' \(Det\): the operator is not supported"),
         "domain": (one_node("Relu", domain="com.example"), r"\(com.example.Relu\)"),
         "attribute": (one_node("Relu", slope=2.0), r"'relu0' \(Relu\): the attribute 'slope'"),
         "value": (one_node("Pad", [0] * 10, mode="mirror"), "'pad0'.*'mode' is mirror"),

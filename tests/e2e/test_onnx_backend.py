@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,15 +14,9 @@ from onnx.backend.test.case import node as node_cases
 
 import cuboid
 
-OPERATORS = """
-Abs Add ArgMax AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant
-ConstantOfShape Conv ConvTranspose Div Elu Equal Erf Exp Expand Flatten Floor Gather Gelu Gemm
-GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish
-Identity InstanceNormalization LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul
-Max MaxPool Min Mish Mod Mul Neg Pad Pow PRelu ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd
-ReduceSum Relu Reshape Resize Selu Shape Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh
-Tile Transpose Unsqueeze Where
-"""
+# Those that the manual promises.
+MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "models.md").read_text()
+OPERATORS = set(re.findall(r"`(\w+)`", MANUAL.split("| kind | operators |")[1].split("\n\n")[0]))
 WIRE_TYPES = """
 BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FLOAT16 FLOAT DOUBLE BFLOAT16
 """
@@ -30,14 +25,14 @@ CLEAR_REFUSAL = r"(node|input|output) '.+'.*: .*(not supported|only .* supported
 
 def collect_cases():
     # Importing a module makes its cases. All of ONNX's modules would take ten times as long.
-    wanted = {name.lower() for name in OPERATORS.split()}
+    wanted = {name.lower() for name in OPERATORS}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for module in pkgutil.iter_modules(node_cases.__path__):
-            if module.name.replace("_", "") in wanted:
+            if module.name.replace("_", "").removesuffix("op") in wanted:
                 importlib.import_module(f"{node_cases.__name__}.{module.name}")
     cases = [case for case in node_cases._NodeTestCases if "_expanded" not in case.name]
-    assert {case.model.graph.node[0].op_type for case in cases} >= set(OPERATORS.split())
+    assert {case.model.graph.node[0].op_type for case in cases} >= OPERATORS
     return cases
 
 
@@ -64,8 +59,10 @@ def check(client, case):
             if expected.dtype.kind in "biu":
                 np.testing.assert_array_equal(actual, expected)
             else:
+                # As ONNX's own runner does, since BF16 has fewer digits than a case asks for.
+                rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
                 np.testing.assert_allclose(
-                    actual.astype(np.float64), expected.astype(np.float64), case.rtol, case.atol
+                    actual.astype(np.float64), expected.astype(np.float64), rtol, case.atol
                 )
 
 

@@ -1,6 +1,5 @@
 """Whole networks: trained ones on a real scan, and PyTorch's exports against ONNX Runtime."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -15,11 +14,6 @@ import torch_networks
 from onnx_graphs import assert_matches, onnx_runtime
 
 DEMO = Path(__file__).resolve().parents[2] / "scripts" / "demo_model"
-
-needs_torch = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ["torch", "torchvision", "monai", "onnxscript"])),
-    reason="needs torch, torchvision, monai and onnxscript",
-)
 
 
 @pytest.mark.parametrize(
@@ -71,14 +65,13 @@ def compare(start_server, tmp_path, path, shape):
         assert_matches(client.run("net", feeds), onnx_runtime(path, feeds))
 
 
-@needs_torch
 @pytest.mark.parametrize(("name", "exporter"), torch_networks.EXPORTS)
 def test_exported_network(start_server, exports, tmp_path, name, exporter):
     path = torch_networks.export(name, exporter, exports)
     compare(start_server, tmp_path, path, torch_networks.NETWORKS[name][1])
 
 
-@needs_torch
+@pytest.mark.skipif(not torch_networks.EVERY_EXPORT, reason="needs CUBOID_EVERY_EXPORT=1")
 @pytest.mark.parametrize(
     ("name", "shape"),
     [

@@ -7,6 +7,7 @@ import scipy.ndimage
 
 import cuboid
 from onnx_graphs import Net, onnx_runtime
+from torch_networks import import_torch
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +55,8 @@ def check(client, x, expected, **parameters):
     ],
 )
 def test_monai(client, network, shape, window, overlap, blend):
-    torch = pytest.importorskip("torch")
-    # MONAI decorates two classes with this, which recent versions of PyTorch lack.
-    vars(torch.jit).setdefault("interface", lambda cls: cls)
-    inferers = pytest.importorskip("monai.inferers")
+    torch = import_torch()
+    from monai import inferers
 
     x = volume(*shape)
     expected = inferers.sliding_window_inference(

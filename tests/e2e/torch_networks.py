@@ -1,15 +1,26 @@
-"""MONAI's and torchvision's 3-D convolutional networks, as each of PyTorch's exporters writes them.
+"""MONAI's and torchvision's networks, as each of PyTorch's exporters writes them.
 
 Most are narrower or shallower than their defaults, which changes their size and none of their
 operators.
 """
 
+import os
 import runpy
 import sys
 from unittest import mock
 
+import numpy as np
+
 CUBE = (1, 1, 32, 32, 32)
 CLIP = (1, 3, 8, 32, 32)
+
+
+def dints(nets):
+    """With a random choice of paths and cells, as a search would leave it."""
+    paths, cells = np.ones((2, 4), int), np.arange(8).reshape(2, 4) % 5
+    space = nets.TopologyInstance([paths, cells], channel_mul=0.25, num_blocks=2, num_depths=2)
+    return nets.DiNTS(space, 1, 2)
+
 
 # name -> (constructor, given monai.networks.nets and torchvision.models.video; input shape)
 NETWORKS = {
@@ -53,6 +64,17 @@ NETWORKS = {
         lambda m, _: m.VoxelMorphUNet(3, 2, 8, (4, 8, 8, 8), (8,)),
         (1, 2, 16, 16, 16),
     ),
+    "unetr": (lambda m, _: m.UNETR(1, 2, CUBE[2:], 4, 16, 32, 2), CUBE),
+    "vit": (lambda m, _: m.ViT(1, CUBE[2:], 16, 24, 32, 2, 2, "perceptron", "sincos", True), CUBE),
+    "swin_unetr": (
+        lambda m, _: m.SwinUNETR(1, 2, depths=(2, 1, 1, 1), feature_size=12),
+        (1, 1, 32, 32, 64),
+    ),
+    "dints": (lambda m, _: dints(m), CUBE),
+    "dynunet_2d": (
+        lambda m, _: m.DynUNet(2, 1, 3, [3] * 3, [1, 2, 2], [2] * 2, [8, 16, 24]),
+        (2, 1, 32, 48),
+    ),
     "r3d_18": (lambda _, v: v.r3d_18(), CLIP),
     "mc3_18": (lambda _, v: v.mc3_18(), CLIP),
     "r2plus1d_18": (lambda _, v: v.r2plus1d_18(), CLIP),
@@ -68,6 +90,18 @@ EXPORTS = [
 # With open sizes, dynamo writes shape arithmetic and sizes that are expressions.
 DYNAMIC = "unet segresnet basic_unet vnet highresnet densenet localnet mednext mc3_18"
 EXPORTS += [(name, "dynamo_dynamic") for name in DYNAMIC.split()]
+EXPORTS += [(name, "torchscript_fixed") for name in ("unetr", "swin_unetr")]
+
+# All of them take many minutes to export. These cover the same operators in under one.
+QUICK = {
+    "torchscript": """dynunet unet segresnet basic_unet attention_unet highresnet densenet resnet
+        mednext classifier localnet unetr swin_unetr dints dynunet_2d mc3_18""",
+    "dynamo": "segresnet unetr dints",
+    "dynamo_dynamic": "unet",
+}
+EVERY_EXPORT = os.environ.get("CUBOID_EVERY_EXPORT") == "1"
+if not EVERY_EXPORT:
+    EXPORTS = [(name, exporter) for exporter, names in QUICK.items() for name in names.split()]
 
 
 def import_torch():
@@ -103,13 +137,15 @@ def export(name, exporter, folder):
             if tensor.ndim == 1:
                 noise = 0.1 * torch.randn_like(tensor)
                 tensor += noise.abs() if key.endswith("running_var") else noise
+    spatial = range(2, len(shape))
     options = {
         "torchscript": {
             "dynamo": False,
-            "dynamic_axes": {"input": {0: "n", 2: "d", 3: "h", 4: "w"}},
+            "dynamic_axes": {"input": {0: "n", **{axis: f"s{axis}" for axis in spatial}}},
         },
+        "torchscript_fixed": {"dynamo": False},
         "dynamo": {},
-        "dynamo_dynamic": {"dynamic_shapes": [dict.fromkeys((2, 3, 4), torch.export.Dim.AUTO)]},
+        "dynamo_dynamic": {"dynamic_shapes": [dict.fromkeys(spatial, torch.export.Dim.AUTO)]},
     }[exporter]
     example = (torch.zeros(shape),)
     torch.onnx.export(network, example, path, input_names=["input"], verbose=False, **options)

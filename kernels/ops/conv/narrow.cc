@@ -114,6 +114,11 @@ class NarrowConv : public Operator {
     return SlabEndWithinStep(begin, wanted, row_cost_ * rows);
   }
 
+  int64_t Portions(Range planes) const override {
+    const int64_t rows = planes.size() * problem_.geometry.axes[1].output * blocks_.across;
+    return PortionsFor(row_cost_ * static_cast<double>(rows));
+  }
+
   std::optional<Range> InputPlanes(int input, Range planes) const override {
     return input == 0 ? std::optional(problem_.geometry.InputPlanes(planes)) : std::nullopt;
   }
@@ -152,19 +157,26 @@ class NarrowConv : public Operator {
   void Run(const RunArguments& arguments) const override {
     const StencilAxis& height = problem_.geometry.axes[1];
     const int64_t phases = std::min(height.dilation, height.output);
-    const int64_t task_rows = std::max(static_cast<int64_t>(kTaskCycles / row_cost_), height.taps);
+    // A task starts by copying a whole stencil's rows, so it should have as many, if time allows.
+    const auto rows_within = [&](double cycles) {
+      return static_cast<int64_t>(cycles / row_cost_);
+    };
+    const int64_t task_rows =
+        std::max(rows_within(kTaskCycles),
+                 std::clamp<int64_t>(rows_within(kStepCycles / 8), 1, height.taps));
     const int64_t pieces = CeilDiv(CeilDiv(height.output, height.dilation), task_rows);
     const int64_t per_plane = phases * pieces * blocks_.across;
-    ParallelFor(arguments.team, arguments.planes.size() * per_plane, [&](int64_t task, int thread) {
-      const int64_t phase = task % phases;
-      const int64_t block = task % per_plane / phases;
-      const Range steps =
-          EvenPart(CeilDiv(height.output - phase, height.dilation), pieces, block / blocks_.across);
-      RunRows(arguments, arguments.planes.begin + task / per_plane,
-              phase + steps.begin * height.dilation, steps.size(),
-              block % blocks_.across * blocks_.width,
-              reinterpret_cast<float*>(arguments.scratch + thread * ScratchBytes(1)));
-    });
+    ParallelForPortion(
+        arguments, arguments.planes.size() * per_plane, [&](int64_t task, int thread) {
+          const int64_t phase = task % phases;
+          const int64_t block = task % per_plane / phases;
+          const Range steps = EvenPart(CeilDiv(height.output - phase, height.dilation), pieces,
+                                       block / blocks_.across);
+          RunRows(arguments, arguments.planes.begin + task / per_plane,
+                  phase + steps.begin * height.dilation, steps.size(),
+                  block % blocks_.across * blocks_.width,
+                  reinterpret_cast<float*>(arguments.scratch + thread * ScratchBytes(1)));
+        });
   }
 
  private:

@@ -78,6 +78,12 @@ class WinogradConv : public Operator {
     return direct_->InputPlanes(input, planes);
   }
 
+  int64_t Portions(Range planes) const override {
+    const int64_t tiles = FirstTileOf(planes.end) - FirstTileOf(planes.begin);
+    return std::min(PortionsFor(plane_cycles_ * static_cast<double>(planes.size())),
+                    CeilDiv(tiles, kTeamBlockTiles));
+  }
+
   double cost() const override { return plane_cycles_ * static_cast<double>(depth_.axis().output); }
 
   OperatorPtr Leaner(Saving saving) const override {
@@ -112,7 +118,10 @@ class WinogradConv : public Operator {
   }
 
   void Run(const RunArguments& arguments) const override {
-    const Range tiles = {FirstTileOf(arguments.planes.begin), FirstTileOf(arguments.planes.end)};
+    const int64_t first = FirstTileOf(arguments.planes.begin);
+    const Range share =
+        EvenPart(FirstTileOf(arguments.planes.end) - first, arguments.portions, arguments.portion);
+    const Range tiles = {first + share.begin, first + share.end};
     std::byte* buffer = arguments.scratch + direct_->ScratchBytes(arguments.team.threads);
     // Both ways do the same arithmetic, so the choice may depend on the team.
     if (tiles.size() <= MostTeamTiles(arguments.team.threads)) {

@@ -77,10 +77,12 @@ class CastKernel final : public PlanewiseOperator {
         input_size_(SizeOf(input.type)),
         output_size_(SizeOf(to)) {}
 
+  int64_t Portions(Range planes) const override { return PortionsByElements(planes, 4); }
+
   void Run(const RunArguments& arguments) const override {
     const int64_t elements = VoxelsPerPlane(output().shape) * ChannelCount(output().shape);
     const int64_t parts = CeilDiv(elements, kTaskElements);
-    ParallelFor(arguments.team, arguments.planes.size() * parts, [&](int64_t task, int) {
+    ParallelForPortion(arguments, arguments.planes.size() * parts, [&](int64_t task, int) {
       const int64_t plane = arguments.planes.begin + task / parts;
       const Range part = EvenPart(elements, parts, task % parts);
       convert_(arguments.inputs[0].at<std::byte>(plane) + part.begin * input_size_,

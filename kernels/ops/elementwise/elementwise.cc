@@ -66,23 +66,51 @@ Kernel KernelOf(F /*function*/) {
 template <typename T>
 Kernel FloatKernel(Function function) {
   switch (function) {
+    case Function::kAcos:
+      return KernelOf<T>([](T a) { return std::acos(a); });
+    case Function::kAcosh:
+      return KernelOf<T>([](T a) { return std::acosh(a); });
+    case Function::kAsin:
+      return KernelOf<T>([](T a) { return std::asin(a); });
+    case Function::kAsinh:
+      return KernelOf<T>([](T a) { return std::asinh(a); });
+    case Function::kAtan:
+      return KernelOf<T>([](T a) { return std::atan(a); });
+    case Function::kAtanh:
+      return KernelOf<T>([](T a) { return std::atanh(a); });
     case Function::kCeil:
       return KernelOf<T>([](T a) { return std::ceil(a); });
+    case Function::kCos:
+      return KernelOf<T>([](T a) { return std::cos(a); });
+    case Function::kCosh:
+      return KernelOf<T>([](T a) { return std::cosh(a); });
     case Function::kErf:
       return KernelOf<T>([](T a) { return std::erf(a); });
     case Function::kExp:
       return KernelOf<T>([](T a) { return std::exp(a); });
+    case Function::kExpm1:
+      return KernelOf<T>([](T a) { return std::expm1(a); });
     case Function::kFloor:
       return KernelOf<T>([](T a) { return std::floor(a); });
+    case Function::kLog1p:
+      return KernelOf<T>([](T a) { return std::log1p(a); });
     case Function::kLog:
       return KernelOf<T>([](T a) { return std::log(a); });
+    case Function::kRound:
+      return KernelOf<T>([](T a) { return std::nearbyint(a); });
     case Function::kSigmoid:
       return KernelOf<T>([](T a) { return 1 / (1 + std::exp(-a)); });
+    case Function::kSin:
+      return KernelOf<T>([](T a) { return std::sin(a); });
+    case Function::kSinh:
+      return KernelOf<T>([](T a) { return std::sinh(a); });
     case Function::kSoftplus:
       return KernelOf<T>(
           [](T a) { return scalar::Max(a, T{0}) + std::log1p(std::exp(-std::abs(a))); });
     case Function::kSqrt:
       return KernelOf<T>([](T a) { return std::sqrt(a); });
+    case Function::kTan:
+      return KernelOf<T>([](T a) { return std::tan(a); });
     default:
       return KernelOf<T>([](T a) { return std::tanh(a); });
   }
@@ -96,6 +124,10 @@ Kernel AnyKernel(Function function) {
       return KernelOf<T>([](T a) { return scalar::IsNegative(a) ? scalar::Neg(a) : a + 0; });
     case Function::kNeg:
       return KernelOf<T>([](T a) { return scalar::Neg(a); });
+    case Function::kSign:
+      return KernelOf<T>([](T a) {
+        return a > 0 ? T{1} : scalar::IsNegative(a) ? scalar::Neg(T{1}) : a;
+      });
     case Function::kAdd:
       return KernelOf<T>([](T a, T b) { return scalar::Add(a, b); });
     case Function::kDiv:
@@ -127,7 +159,19 @@ Kernel AnyKernel(Function function) {
   }
 }
 
+// The same for signed and unsigned integers.
+Kernel BitKernel(Function function) {
+  using T = uint64_t;
+  if (function == Function::kBitAnd) return KernelOf<T>([](T a, T b) { return a & b; });
+  if (function == Function::kBitOr) return KernelOf<T>([](T a, T b) { return a | b; });
+  return KernelOf<T>([](T a, T b) { return a ^ b; });
+}
+
 Kernel ChooseKernel(Function function, DataType type) {
+  if (function >= Function::kBitAnd) {
+    Require(type == DataType::kInt64 || type == DataType::kUint64, "only integers are supported");
+    return BitKernel(function);
+  }
   if (function <= Function::kTanh) {
     return VisitFloatType(
         type, [=]<typename T>(std::type_identity<T>) { return FloatKernel<T>(function); });
@@ -154,6 +198,8 @@ class ElementwiseKernel final : public PlanewiseOperator {
   }
   bool TakesVoxelStrides() const override { return true; }
 
+  int64_t Portions(Range planes) const override { return PortionsByElements(planes, 16); }
+
   void Run(const RunArguments& arguments) const override {
     std::array<Planes, kOperands> planes = {arguments.output};
     std::copy(arguments.inputs.begin(), arguments.inputs.end(), planes.begin() + 1);
@@ -161,7 +207,7 @@ class ElementwiseKernel final : public PlanewiseOperator {
     TileGrid grid = {.columns = axes[0].size};
     for (size_t axis = 1; axis < axes.size(); ++axis) grid.rows *= axes[axis].size;
 
-    ForEachTile(arguments.team, arguments.planes, grid, [&](const Tile& tile) {
+    ForEachTile(arguments, arguments.planes, grid, [&](const Tile& tile) {
       for (int64_t row = tile.rows.begin; row < tile.rows.end;) {
         Pointers at = {};
         for (size_t k = 0; k < operands_.size(); ++k) {

@@ -11,18 +11,33 @@ namespace cuboid {
 // Integers wrap around, and their quotient or remainder by zero is zero. NaN passes on.
 enum class Function {
   // Of one floating-point operand.
+  kAcos,
+  kAcosh,
+  kAsin,
+  kAsinh,
+  kAtan,
+  kAtanh,
   kCeil,
+  kCos,
+  kCosh,
   kErf,
   kExp,
+  kExpm1,
   kFloor,
   kLog,
+  kLog1p,
+  kRound,  // Halves go to the even neighbour.
   kSigmoid,
+  kSin,
+  kSinh,
   kSoftplus,
   kSqrt,
+  kTan,
   kTanh,
   // Of one operand.
   kAbs,
   kNeg,
+  kSign,
   // Of two.
   kAdd,
   kDiv,
@@ -39,6 +54,10 @@ enum class Function {
   kTruncMod,  // With the dividend's sign.
   // Of three: the second where the first is not zero, else the third.
   kSelect,
+  // Of two integers.
+  kBitAnd,
+  kBitOr,
+  kBitXor,
 };
 
 // NumPy's rule. Throws INVALID_ARGUMENT if the shapes do not fit.

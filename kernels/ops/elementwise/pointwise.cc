@@ -15,12 +15,14 @@ class PointwiseKernel : public PlanewiseOperator {
   bool TakesVoxelStrides() const override { return true; }
   bool TakesEpilogue() const override { return true; }
 
+  int64_t Portions(Range planes) const override { return PortionsByElements(planes, 4); }
+
   void Run(const RunArguments& arguments) const override {
     const Shape& shape = output().shape;
     const int64_t channels = ChannelCount(shape);
     // The kernel passes over its voxels once for each few channels, so they should stay in cache.
     const int64_t block = std::max<int64_t>(4, 2048 / channels);
-    ForEachVoxelRun(arguments.team, shape, arguments.planes, [&](int64_t plane, Range voxels) {
+    ForEachVoxelRun(arguments, shape, [&](int64_t plane, Range voxels) {
       const OutputPlane target = OutputPlaneOf(arguments, shape, plane);
       for (int64_t first = voxels.begin; first < voxels.end; first += block) {
         kernels_.finish(target, {.values = VoxelsOf(arguments.inputs[0], plane, first),

@@ -19,14 +19,16 @@ class GatherKernel final : public Operator {
         inner_(ElementCount(std::span(input).subspan(axis + 1))),
         count_(count) {}
 
+  int64_t Portions(Range planes) const override { return PortionsByElements(planes, 8); }
+
   void Run(const RunArguments& arguments) const override {
     const std::span indices(arguments.inputs[1].at<const int64_t>(0), count_);
-    for (const int64_t index : indices) {
+    for (const int64_t index : indices.first(arguments.portion == 0 ? count_ : 0)) {
       Require(index >= -length_ && index < length_, "the Gather index ", index,
               " is outside an axis of length ", length_);
     }
     const int64_t size = SizeOf(output().type);
-    ForEachTile(arguments.team, {0, 1}, {outer_ * count_, inner_}, [&](const Tile& tile) {
+    ForEachTile(arguments, {0, 1}, {outer_ * count_, inner_}, [&](const Tile& tile) {
       for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
         const int64_t index = indices[row % count_];
         const int64_t source = row / count_ * length_ + (index < 0 ? index + length_ : index);

@@ -93,11 +93,13 @@ class RemapKernel final : public PlanewiseOperator {
   }
   bool TakesVoxelStrides() const override { return true; }
 
+  int64_t Portions(Range planes) const override { return PortionsByElements(planes, 4); }
+
   void Run(const RunArguments& arguments) const override {
     const Walk walk = PlanWalk(arguments);
     TileGrid grid = {1, walk.axes[0].map.size, walk.cell_bytes / SizeOf(input_.type)};
     for (size_t axis = 1; axis < walk.axes.size(); ++axis) grid.rows *= walk.axes[axis].map.size;
-    ForEachTile(arguments.team, arguments.planes, grid, [&](const Tile& tile) {
+    ForEachTile(arguments, arguments.planes, grid, [&](const Tile& tile) {
       const std::byte* source = SourcePlane(arguments.inputs[0], tile.plane);
       std::array<Stretch, 256> room;
       for (Range columns = tile.columns; !columns.empty();) {

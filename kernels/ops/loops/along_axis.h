@@ -35,6 +35,12 @@ class AlongAxisOperator : public Operator {
   std::optional<Range> InputPlanes(int /*input*/, Range planes) const override {
     return planewise_ ? std::optional(planes) : std::nullopt;
   }
+  int64_t Portions(Range planes) const override {
+    constexpr double kElementCycles = 8;
+    const double growth =
+        static_cast<double>(length_ + output_length_) / static_cast<double>(output_length_);
+    return PortionsByElements(planes, kElementCycles * growth);
+  }
 
  protected:
   // Of a line of the input.
@@ -48,7 +54,7 @@ class AlongAxisOperator : public Operator {
   void ForEachBlock(const RunArguments& arguments, const Body& body) const {
     const TileGrid grid = {rows_, stride_, std::max(length_, output_length_)};
     ForEachTile(
-        arguments.team, planewise_ ? arguments.planes : Range{0, 1}, grid, [&](const Tile& tile) {
+        arguments, planewise_ ? arguments.planes : Range{0, 1}, grid, [&](const Tile& tile) {
           const int64_t start = tile.rows.begin * stride_;
           // An empty input has no memory to point into.
           const In* input = length_ == 0 ? nullptr

@@ -11,14 +11,14 @@ constexpr int64_t kColumnElements = 64;
 
 }  // namespace
 
-void ForEachTile(const Team& team, Range planes, const TileGrid& grid,
+void ForEachTile(const RunArguments& arguments, Range planes, const TileGrid& grid,
                  const std::function<void(const Tile&)>& body) {
   const int64_t cells = CeilDiv(kTileElements, std::max<int64_t>(grid.cell_elements, 1));
   const int64_t width = std::min(RoundUp(cells, kColumnElements), grid.columns);
   const int64_t height = CeilDiv(cells, width);
   const int64_t across = CeilDiv(grid.columns, width);
   const int64_t tiles = across * CeilDiv(grid.rows, height);
-  ParallelFor(team, planes.size() * tiles, [&](int64_t task, int) {
+  ParallelForPortion(arguments, planes.size() * tiles, [&](int64_t task, int) {
     const int64_t row = task % tiles / across * height;
     const int64_t column = task % across * width;
     body({planes.begin + task / tiles,

@@ -23,8 +23,9 @@ struct Tile {
   Range columns;
 };
 
-// Covers each of the planes with tiles, in parallel. They do not depend on the team.
-void ForEachTile(const Team& team, Range planes, const TileGrid& grid,
+// Covers the planes with tiles, and does the run's portion of them in parallel. They do not depend
+// on the team.
+void ForEachTile(const RunArguments& arguments, Range planes, const TileGrid& grid,
                  const std::function<void(const Tile&)>& body);
 
 // The first axis that lies within a plane.

@@ -4,19 +4,19 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/base/parallel.h"
-#include "kernels/ops/planes.h"
+#include "kernels/ops/operator.h"
 
 namespace cuboid {
 
-// Calls body(plane, voxels) for pieces that make up `planes` of a tensor of the given shape.
+// Calls body(plane, voxels) for the pieces of the run's portion of a tensor of the given shape.
 template <typename Body>
-void ForEachVoxelRun(const Team& team, const Shape& shape, Range planes, const Body& body) {
+void ForEachVoxelRun(const RunArguments& arguments, const Shape& shape, const Body& body) {
+  const Range planes = arguments.planes;
   constexpr int64_t kTaskElements = int64_t{1} << 15;
   const int64_t voxels = VoxelsPerPlane(shape);
   const int64_t total = planes.size() * voxels;
   const int64_t per_task = CeilDiv(kTaskElements, ChannelCount(shape));
-  ParallelFor(team, CeilDiv(total, per_task), [&](int64_t task, int) {
+  ParallelForPortion(arguments, CeilDiv(total, per_task), [&](int64_t task, int) {
     const int64_t end = std::min(total, (task + 1) * per_task);
     for (int64_t at = task * per_task; at < end;) {
       const int64_t first = at % voxels;
@@ -25,6 +25,12 @@ void ForEachVoxelRun(const Team& team, const Shape& shape, Range planes, const B
       at += count;
     }
   });
+}
+
+// The same for all of `planes` at once.
+template <typename Body>
+void ForEachVoxelRun(const Team& team, const Shape& shape, Range planes, const Body& body) {
+  ForEachVoxelRun({.team = team, .planes = planes}, shape, body);
 }
 
 }  // namespace cuboid

@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kBlockRows = 64;
 constexpr int64_t kBlockColumns = 64;
 constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kLongDepth = 16 * kBlockDepth;
 
 Shape BatchShape(const Shape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
 
@@ -31,11 +32,15 @@ class MatMulKernel final : public Operator {
         columns_(this->output().shape.back()),
         transpose_b_(transpose_b) {}
 
+  int64_t Portions(Range planes) const override {
+    return PortionsByElements(planes, 1 + static_cast<double>(depth_) / 2);
+  }
+
   void Run(const RunArguments& arguments) const override {
     using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
     const int64_t across = CeilDiv(columns_, kBlockColumns);
     const int64_t blocks = across * CeilDiv(rows_, kBlockRows);
-    ParallelFor(arguments.team, ElementCount(batch_) * blocks, [&](int64_t task, int) {
+    ParallelForPortion(arguments, ElementCount(batch_) * blocks, [&](int64_t task, int) {
       const int64_t matrix = task / blocks;
       const int64_t row = task % blocks / across * kBlockRows;
       const int64_t column = task % across * kBlockColumns;
@@ -44,6 +49,12 @@ class MatMulKernel final : public Operator {
       Eigen::Map<Matrix> c(arguments.output.at<T>(0) + matrix * rows_ * columns_, rows_, columns_);
       auto block = c.block(row, column, height, width);
       block.setZero();
+      // FP32 would lose the last of very many partial products, so FP64 takes them over.
+      const bool is_long = depth_ > kLongDepth;
+      Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor, kBlockRows,
+                    kBlockColumns>
+          total;
+      if (is_long) total.setZero(height, width);
       for (int64_t k = 0; k < depth_; k += kBlockDepth) {
         const int64_t depth = std::min(kBlockDepth, depth_ - k);
         const T* a = arguments.inputs[0].at<T>(0) + Index(a_batch_, matrix) * rows_ * depth_;
@@ -58,7 +69,11 @@ class MatMulKernel final : public Operator {
           block.noalias() +=
               left.block(row, k, height, depth) * right.block(k, column, depth, width);
         }
+        if (!is_long) continue;
+        total += block.template cast<double>();
+        block.setZero();
       }
+      if (is_long) block = total.cast<T>();
     });
   }
 

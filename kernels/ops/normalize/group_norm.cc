@@ -68,7 +68,9 @@ class FactorKernel : public Operator {
         }
       }
       const double mean = sum / count;
-      const double scale = 1 / std::sqrt(std::max(squares / count - mean * mean, 0.0) + epsilon_);
+      // The shift is to cancel the mean times the scale as it will be applied, in FP32.
+      const double scale = static_cast<float>(
+          1 / std::sqrt(std::max(squares / count - mean * mean, 0.0) + epsilon_));
       std::fill_n(
           arguments.output.at<float>(0) + first, group_size_,
           static_cast<float>(factor_ == op::NormFactor::Which::kScale ? scale : -mean * scale));

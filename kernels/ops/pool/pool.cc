@@ -19,10 +19,7 @@ class PoolKernel : public StencilOperator {
             static_cast<double>(geometry.taps()) * static_cast<double>(CeilDiv(input.shape[4], 8))),
         options_(options),
         channels_(input.shape[4]),
-        kernels_(KernelsFor<ChannelwiseKernels>(machine.isa)) {
-    Require(options.count_include_pad || EveryStencilMeetsTheInput(),
-            "the padding is so large that a window lies wholly on it");
-  }
+        kernels_(KernelsFor<ChannelwiseKernels>(machine.isa)) {}
 
   bool TakesEpilogue() const override { return output().type == DataType::kFp32; }
 
@@ -77,6 +74,12 @@ TensorSpec op::Pool::Output(Specs inputs) const {
   Require(input.type == DataType::kFp32 || input.type == DataType::kFp64,
           "the input must be FP32 or FP64, but is ", input.type);
   const StencilGeometry geometry = GeometryOf(input, options);
+  for (const StencilAxis& axis : geometry.axes) {
+    for (const TapSegment& segment : SegmentsOf(axis)) {
+      Require(options.count_include_pad || segment.taps.count > 0,
+              "the padding is so large that a window lies wholly on it");
+    }
+  }
   return {input.type, geometry.OutputShape(input.shape[4])};
 }
 

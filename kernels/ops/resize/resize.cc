@@ -115,7 +115,7 @@ class InterpolateKernel final : public AlongAxisOperator {
     for (int64_t i = 0; i < count; ++i) filter_.Weigh(first + i, table + i * taps);
 
     if (along_depth_) {
-      ForEachTile(arguments.team, planes, {1, stride(), taps}, [&](const Tile& tile) {
+      ForEachTile(arguments, planes, {1, stride(), taps}, [&](const Tile& tile) {
         const int64_t batch_start = tile.plane / size_ * length();
         Blend(
             table + (tile.plane - planes.begin) * taps,
@@ -169,6 +169,42 @@ class InterpolateKernel final : public AlongAxisOperator {
   int64_t table_bytes_;
 };
 
+// A scale of 1/3 is only near a third, so which element is nearest comes down to rounding. This
+// rounds as ONNX Runtime does, in FP32, unless the axis is too long for that to tell elements
+// apart.
+double NearestPosition(const ResizeAxis& axis, int64_t index) {
+  if (std::max(axis.input, axis.output) > 1 << 22) return axis.Position(index);
+  const auto at = static_cast<float>(index);
+  const auto scale = static_cast<float>(axis.scale);
+  const auto input = static_cast<float>(axis.input);
+  const auto output = static_cast<float>(axis.output);
+  // Volatile keeps the compiler from fusing a product into the sum that follows, as it would on
+  // Arm.
+  const volatile float start = static_cast<float>(axis.crop_begin) * (input - 1);
+  const auto extent = static_cast<float>(axis.crop_end - axis.crop_begin);
+  switch (axis.coordinates) {
+    case Coordinates::kPytorchHalfPixel:
+      if (axis.output == 1) return 0;
+      [[fallthrough]];
+    case Coordinates::kHalfPixel:
+      return (at + 0.5F) / scale - 0.5F;
+    case Coordinates::kHalfPixelSymmetric: {
+      const float offset = input / 2 * (1 - output / (scale * input));
+      return static_cast<float>(offset + (at + 0.5) / scale - 0.5);
+    }
+    case Coordinates::kAlignCorners:
+      return axis.output > 1 ? at * (input - 1) / (output - 1) : 0;
+    case Coordinates::kAsymmetric:
+      return at / scale;
+    case Coordinates::kTfHalfPixelForNearest:
+      return (at + 0.5F) / scale;
+    case Coordinates::kTfCropAndResize:
+      break;
+  }
+  if (axis.output == 1) return static_cast<float>(axis.Position(index));
+  return start + at * extent * (input - 1) / (output - 1);
+}
+
 void RequireUsable(const ResizeAxis& axis) {
   Require(axis.input > 0 || axis.output == 0, "an empty axis cannot grow to ", axis.output);
   Require(std::isfinite(axis.crop_begin) && std::isfinite(axis.crop_end),
@@ -213,15 +249,18 @@ bool ResizeAxis::IsIdentity() const {
 AxisMap NearestMap(const ResizeAxis& axis, Rounding rounding) {
   if (axis.IsIdentity()) return {axis.output};
   RequireUsable(axis);
-  const double bias = rounding == Rounding::kHalfDown ? 0.5 - kTie
-                      : rounding == Rounding::kHalfUp ? 0.5 + kTie
-                      : rounding == Rounding::kFloor  ? kTie
-                                                      : 1 - kTie;
-  const auto source = [axis, bias](int64_t index) {
-    const double position = axis.Position(index);
-    if (axis.IsFilled(position)) return position < 0 ? -1 : axis.input;
-    return static_cast<int64_t>(
-        std::clamp(std::floor(position + bias), 0.0, static_cast<double>(axis.input - 1)));
+  const auto source = [axis, rounding](int64_t index) {
+    const double position = NearestPosition(axis, index);
+    const auto last = static_cast<double>(axis.input - 1);
+    if (axis.coordinates == Coordinates::kTfCropAndResize && (position < 0 || position > last)) {
+      return position < 0 ? -1 : axis.input;
+    }
+    const double bias = rounding == Rounding::kHalfDown ? 0.5 - kTie
+                        : rounding == Rounding::kHalfUp ? 0.5 + kTie
+                                                        : 0;
+    const double whole =
+        rounding == Rounding::kCeil ? std::ceil(position) : std::floor(position + bias);
+    return static_cast<int64_t>(std::clamp(whole, 0.0, last));
   };
   return {axis.output, source, axis.crop_begin <= axis.crop_end, axis.Position(0),
           axis.Position(1) - axis.Position(0)};

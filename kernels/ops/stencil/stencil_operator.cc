@@ -58,11 +58,9 @@ double StencilOperator::cost() const {
          static_cast<double>(shape[1] * VoxelsPerPlane(shape));
 }
 
-bool StencilOperator::EveryStencilMeetsTheInput() const {
-  return std::all_of(segments_.begin(), segments_.end(), [](const auto& segments) {
-    return std::all_of(segments.begin(), segments.end(),
-                       [](const TapSegment& segment) { return segment.taps.count > 0; });
-  });
+int64_t StencilOperator::Portions(Range planes) const {
+  return PortionsFor(cost() / static_cast<double>(output().shape[1]) *
+                     static_cast<double>(planes.size()));
 }
 
 void StencilOperator::Run(const RunArguments& arguments) const {
@@ -84,16 +82,16 @@ void StencilOperator::Run(const RunArguments& arguments) const {
   const int64_t column_blocks = std::max<int64_t>(width / columns, 1);
   const int64_t planes = arguments.planes.size();
   // Planes advance before rows, because their stencils overlap in rows that are still in cache.
-  ParallelFor(arguments.team, parts_ * row_blocks * column_blocks * planes,
-              [&](int64_t task, int thread) {
-                const int64_t block = task / planes;
-                RunBlock(arguments,
-                         {.plane = arguments.planes.begin + task % planes,
-                          .rows = EvenPart(height, row_blocks, block / column_blocks % row_blocks),
-                          .columns = EvenPart(width, column_blocks, block % column_blocks),
-                          .part = block / column_blocks / row_blocks,
-                          .scratch = arguments.scratch + thread * thread_scratch});
-              });
+  ParallelForPortion(
+      arguments, parts_ * row_blocks * column_blocks * planes, [&](int64_t task, int thread) {
+        const int64_t block = task / planes;
+        RunBlock(arguments,
+                 {.plane = arguments.planes.begin + task % planes,
+                  .rows = EvenPart(height, row_blocks, block / column_blocks % row_blocks),
+                  .columns = EvenPart(width, column_blocks, block % column_blocks),
+                  .part = block / column_blocks / row_blocks,
+                  .scratch = arguments.scratch + thread * thread_scratch});
+      });
 }
 
 void StencilOperator::RunAllParts(const RunArguments& arguments, StencilBlock block) const {

@@ -39,6 +39,7 @@ class StencilOperator : public Operator {
   int64_t ScratchBytes(int threads) const override;
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override;
   std::optional<Range> InputPlanes(int input, Range planes) const override;
+  int64_t Portions(Range planes) const override;
   double cost() const override;
   bool TakesVoxelStrides() const override { return true; }
 
@@ -52,7 +53,6 @@ class StencilOperator : public Operator {
                          const StencilRegion& region, int64_t input_offset) const = 0;
 
   const StencilGeometry& geometry() const { return geometry_; }
-  bool EveryStencilMeetsTheInput() const;
 
  private:
   StencilGeometry geometry_;

@@ -67,7 +67,7 @@ void RequireFits(const Network& network, const NetworkPort& port, const TensorSp
 }
 
 // Halving an odd side and doubling it again gives another size than the skip connection has.
-std::string StrideAdvice(const Call& call) {
+std::string StrideAdvice(const BoundNode& call) {
   static const Names kJoins = {"Add", "Concat", "Div", "Max", "Min", "Mul", "Sub"};
   if (!kJoins.contains(call.node.op) || !HasSpatialAxes(call[0].rank())) return "";
   const Shape& first = call[0].shape;
@@ -199,7 +199,7 @@ class Lowering {
 
   void AddNode(const NetworkNode& node) {
     builder_.graph().NameNextNodes(node.name);
-    Call call = {builder_, node, network_.opset};
+    BoundNode call = {builder_, node, network_.opset};
     for (const std::string& name : node.inputs) {
       call.inputs.push_back(name.empty() ? std::nullopt : std::optional(Find(name)));
     }

@@ -1,4 +1,3 @@
-// The only file that sees ONNX's protobuf classes.
 #include "server/models/onnx/network.h"
 
 #include <google/protobuf/stubs/common.h>
@@ -15,6 +14,7 @@
 #include "kernels/base/status.h"
 #include "kernels/ops/elementwise/cast.h"
 #include "server/models/onnx/builder.h"
+#include "server/models/onnx/nesting.h"
 #include "server/models/onnx/rules.h"
 #include "server/models/onnx/side_file.h"
 
@@ -128,6 +128,33 @@ std::vector<int> RunningOrder(const onnx::GraphProto& graph) {
   return order;
 }
 
+// With its name and its operator alone.
+NetworkNode Named(const onnx::NodeProto& proto) {
+  NetworkNode node = {Text(proto.name()), Text(proto.op_type())};
+  if (!IsStandard(proto.domain())) node.op = Text(proto.domain()) + "." + node.op;
+  if (node.name.empty() && proto.output_size() > 0) node.name = Text(proto.output(0));
+  return node;
+}
+
+// Maps each operator that has no rule to the label of one of its nodes.
+void NoteUnsupported(const onnx::NodeProto& proto, std::map<std::string, std::string>& labels) {
+  const NetworkNode node = Named(proto);
+  if (node.op != "Constant" && FindRule(node.op) == nullptr) labels[node.op] = node.Label();
+  for (const AttributeProto& attribute : proto.attribute()) {
+    for (const onnx::NodeProto& inner : attribute.g().node()) NoteUnsupported(inner, labels);
+  }
+}
+
+void RefuseUnsupported(const std::map<std::string, std::string>& labels) {
+  if (labels.empty()) return;
+  std::string others;
+  for (auto each = std::next(labels.begin()); each != labels.end(); ++each) {
+    others += StrCat(others.empty() ? "; nor are these: " : ", ", each->first);
+  }
+  Fail(StatusCode::kInvalidArgument, labels.begin()->second, ": the operator is not supported",
+       others);
+}
+
 class Reader {
  public:
   Reader(std::filesystem::path folder, int64_t max_bytes)
@@ -144,6 +171,7 @@ class Reader {
           StrCat("the model's opset ", network_.opset, " is newer than ", kNewestOpset,
                  ", the last that this server knows; its operators run as that one defines them");
     }
+    ResolveNesting(model, max_bytes_);
     onnx::GraphProto& graph = *model.mutable_graph();
     Require(graph.sparse_initializer_size() == 0, "sparse initializers are not supported");
     Require(graph.output_size() > 0, "the model has no outputs");
@@ -155,7 +183,19 @@ class Reader {
     }
     // Backwards, so that whatever no output depends on is left out.
     const std::vector<int> order = RunningOrder(graph);
-    for (auto i = order.rbegin(); i != order.rend(); ++i) ReadNode(*graph.mutable_node(*i));
+    std::vector<int> used;
+    std::map<std::string, std::string> unsupported;
+    for (auto i = order.rbegin(); i != order.rend(); ++i) {
+      const onnx::NodeProto& node = graph.node(*i);
+      const auto is_needed = [&](const std::string& name) { return needed_.contains(name); };
+      if (std::none_of(node.output().begin(), node.output().end(), is_needed)) continue;
+      needed_.insert(node.input().begin(), node.input().end());
+      needed_.erase("");
+      NoteUnsupported(node, unsupported);
+      used.push_back(*i);
+    }
+    RefuseUnsupported(unsupported);
+    for (const int i : used) AddNode(*graph.mutable_node(i));
     std::reverse(network_.nodes.begin(), network_.nodes.end());
     for (const auto& input : graph.input()) network_.inputs.push_back(ReadPort(input, "input"));
     for (TensorProto& tensor : *graph.mutable_initializer()) {
@@ -173,39 +213,54 @@ class Reader {
   }
 
  private:
-  void ReadNode(onnx::NodeProto& proto) {
-    NetworkNode node = {Text(proto.name()), Text(proto.op_type())};
-    if (!IsStandard(proto.domain())) node.op = Text(proto.domain()) + "." + node.op;
-    bool needed = false;
-    for (const std::string& output : proto.output()) {
-      node.outputs.push_back(needed_.contains(output) ? output : "");
-      needed = needed || !node.outputs.back().empty();
-    }
-    if (!needed) return;
-    if (node.name.empty()) node.name = Text(proto.output(0));
-
+  NetworkNode ReadNode(const onnx::NodeProto& proto) {
+    NetworkNode node = Named(proto);
     InContext(node.Label(), [&] {
-      if (node.op == "Constant") return AddWeights(node.outputs[0], ConstantValue(proto));
-      for (const std::string& input : proto.input()) {
-        node.inputs.push_back(Text(input));
-        if (!input.empty()) needed_.insert(input);
+      for (const std::string& input : proto.input()) node.inputs.push_back(Text(input));
+      for (const std::string& output : proto.output()) node.outputs.push_back(Text(output));
+      while (!RuleFor(node).many_outputs && node.outputs.size() > 1 &&
+             node.outputs.back().empty()) {
+        node.outputs.pop_back();
+      }
+      Require(!node.outputs.empty(), "it has no output");
+      for (std::string& output : node.outputs) {
+        if (!needed_.contains(output)) output.clear();
       }
       for (const AttributeProto& attribute : proto.attribute()) {
         Require(node.attributes.emplace(Text(attribute.name()), ReadAttribute(attribute)).second,
                 "the attribute '", attribute.name(), "' is given twice");
       }
       CheckNode(node);
-      if (IsFilter(node, 1)) filters_.insert(node.inputs[1]);
-      if (node.op == "Identity" && filters_.contains(node.outputs[0])) {
-        filters_.insert(node.inputs[0]);
-      }
-      const bool passes_on = node.op == "Identity" && !read_as_stored_.contains(node.outputs[0]);
-      for (size_t i = 0; i < node.inputs.size(); ++i) {
-        if (!passes_on && !Widens(node, i)) read_as_stored_.insert(node.inputs[i]);
-      }
       Spend(sizeof node + proto.ByteSizeLong());
-      network_.nodes.push_back(std::move(node));
     });
+    return node;
+  }
+
+  BranchPtr ReadBranch(const onnx::GraphProto& graph) {
+    Branch branch;
+    for (const auto& output : graph.output()) branch.outputs.push_back(Text(output.name()));
+    needed_.insert(branch.outputs.begin(), branch.outputs.end());
+    for (const auto& node : graph.node()) needed_.insert(node.input().begin(), node.input().end());
+    for (const int i : RunningOrder(graph)) branch.nodes.push_back(ReadNode(graph.node(i)));
+    return std::make_shared<const Branch>(std::move(branch));
+  }
+
+  // Readers come before the nodes that they read, so it is known how weights will be used.
+  void AddNode(onnx::NodeProto& proto) {
+    if (const NetworkNode named = Named(proto); named.op == "Constant") {
+      return InContext(named.Label(),
+                       [&] { AddWeights(Text(proto.output(0)), ConstantValue(proto)); });
+    }
+    NetworkNode node = ReadNode(proto);
+    if (IsFilter(node, 1)) filters_.insert(node.inputs[1]);
+    if (node.op == "Identity" && filters_.contains(node.outputs[0])) {
+      filters_.insert(node.inputs[0]);
+    }
+    const bool passes_on = node.op == "Identity" && !read_as_stored_.contains(node.outputs[0]);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (!passes_on && !Widens(node, i)) read_as_stored_.insert(node.inputs[i]);
+    }
+    network_.nodes.push_back(std::move(node));
   }
 
   Attribute ReadAttribute(const AttributeProto& attribute) {
@@ -220,6 +275,8 @@ class Reader {
         return Shape(attribute.ints().begin(), attribute.ints().end());
       case AttributeProto::TENSOR:
         return ReadTensor(attribute.t(), false).tensor;
+      case AttributeProto::GRAPH:
+        return ReadBranch(attribute.g());
       default:
         return {};
     }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,8 +16,12 @@
 
 namespace cuboid::importer {
 
+struct Branch;
+using BranchPtr = std::shared_ptr<const Branch>;
+
 // The first alternative stands for the kinds that no supported operator has.
-using Attribute = std::variant<std::monostate, int64_t, float, std::string, Shape, ConstantPtr>;
+using Attribute =
+    std::variant<std::monostate, int64_t, float, std::string, Shape, ConstantPtr, BranchPtr>;
 
 struct NetworkNode {
   std::string name;
@@ -34,6 +39,12 @@ struct NetworkNode {
 
   // "node 'NAME' (OP)", for messages.
   std::string Label() const { return "node '" + name + "' (" + op + ")"; }
+};
+
+// One side of an If node. What its nodes read from outside is among that node's inputs.
+struct Branch {
+  std::vector<NetworkNode> nodes;
+  std::vector<std::string> outputs;
 };
 
 struct NetworkPort {

@@ -32,6 +32,7 @@ class OnnxModel final : public Model {
         options_(options),
         description_{options.name, options.version, "onnx"},
         deciding_(importer::ShapeDecidingInputs(network_)) {
+    description_.warning = network_.warning;
     // Weights that a request may replace are left out, or clients would think that they must.
     for (const NetworkPort& input : network_.inputs) {
       if (!network_.weights.contains(input.name)) description_.inputs.push_back(SignatureOf(input));

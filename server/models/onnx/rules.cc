@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <map>
 #include <utility>
 
 namespace cuboid::importer {
@@ -40,24 +39,26 @@ void CheckAttributes(const Rule& rule, const NetworkNode& node) {
 
 }  // namespace
 
-Shape Call::Integers(size_t input) const {
+Shape BoundNode::Integers(size_t input) const {
   if (!Has(input)) return {};
   Require(!IsFloat((*this)[input].type), "input ", input, " must hold integers");
   const ConstantPtr tensor = builder.Read((*this)[input], DataType::kInt64);
   return {tensor->values<int64_t>().begin(), tensor->values<int64_t>().end()};
 }
 
-std::vector<double> Call::Numbers(size_t input) const {
+std::vector<double> BoundNode::Numbers(size_t input) const {
   if (!Has(input)) return {};
   const ConstantPtr tensor = builder.Read((*this)[input], DataType::kFp64);
   return {tensor->values<double>().begin(), tensor->values<double>().end()};
 }
 
-Shape Call::Integers(size_t input, std::string_view attribute) const {
+Shape BoundNode::Integers(size_t input, std::string_view attribute) const {
+  Require(!Has(input) || !node.attributes.contains(attribute), "'", attribute,
+          "' is given both as an attribute and as an input");
   return Has(input) ? Integers(input) : Get<Shape>(attribute);
 }
 
-size_t Call::Choice(std::string_view name) const {
+size_t BoundNode::Choice(std::string_view name) const {
   const auto found = node.attributes.find(name);
   if (found == node.attributes.end()) return 0;
   return PlaceAmongChoices(AttributeRuleFor(RuleFor(node), name), found->second);
@@ -84,16 +85,9 @@ char Rule::Role(size_t input) const {
 }
 
 const Rule& RuleFor(const NetworkNode& node) {
-  static const auto kRules = [] {
-    std::map<std::string_view, Rule> rules;
-    for (const auto group : {MathRules, MovementRules, ReductionRules, ResizeRules, StencilRules}) {
-      for (const Rule& rule : group()) rules.emplace(rule.op, rule);
-    }
-    return rules;
-  }();
-  const auto found = kRules.find(node.op);
-  Require(found != kRules.end(), "the operator is not supported");
-  return found->second;
+  const Rule* rule = FindRule(node.op);
+  Require(rule != nullptr, "the operator is not supported");
+  return *rule;
 }
 
 void CheckNode(const NetworkNode& node) {

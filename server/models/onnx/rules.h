@@ -25,7 +25,7 @@ auto InContext(const std::string& context, const Work& work) {
 }
 
 // One node with its inputs, as a lowering function sees it.
-struct Call {
+struct BoundNode {
   Builder& builder;
   const NetworkNode& node;
   int64_t opset;
@@ -60,7 +60,7 @@ using Values = std::vector<Value>;
 
 struct AttributeRule {
   // In the order of Attribute's alternatives.
-  enum class Kind { kInteger = 1, kNumber, kText, kIntegers, kTensor };
+  enum class Kind { kInteger = 1, kNumber, kText, kIntegers, kTensor, kBranch };
 
   std::string_view name;
   Kind kind = Kind::kInteger;
@@ -75,7 +75,7 @@ struct Rule {
   // shape, and D for one of which only the shape and type matter. Lower case is optional, and a
   // final + stands for any number of further tensors.
   std::string_view inputs;
-  Values (*lower)(const Call& call);
+  Values (*lower)(const BoundNode& call);
   std::vector<AttributeRule> attributes;
   // Throws for what the attributes' rules cannot express. May be null.
   void (*check)(const NetworkNode& node) = nullptr;
@@ -85,22 +85,12 @@ struct Rule {
   char Role(size_t input) const;
 };
 
+// Null for an operator that is not supported. The rules are in the folder `operators`.
+const Rule* FindRule(std::string_view op);
 // Throws INVALID_ARGUMENT for an operator that is not supported.
 const Rule& RuleFor(const NetworkNode& node);
 // Throws INVALID_ARGUMENT, naming the input, output or attribute, unless the node fits its rule.
 void CheckNode(const NetworkNode& node);
 bool IsFilter(const NetworkNode& node, size_t input);
-
-// Each comes from the lower_*.cc file of its name.
-std::vector<Rule> MathRules();
-std::vector<Rule> MovementRules();
-std::vector<Rule> ReductionRules();
-std::vector<Rule> ResizeRules();
-std::vector<Rule> StencilRules();
-
-// x in its ComputeType.
-Value Widened(Builder& builder, const Value& x);
-// x * scale + shift, where both have one value for each channel (axis 1).
-Value ScaleChannels(Builder& builder, const Value& x, const Value& scale, const Value& shift);
 
 }  // namespace cuboid::importer

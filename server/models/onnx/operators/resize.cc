@@ -3,9 +3,8 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/ops/loops/tiles.h"
 #include "kernels/ops/resize/resize.h"
-#include "server/models/onnx/rules.h"
+#include "server/models/onnx/operators/operators.h"
 
 namespace cuboid::importer {
 namespace {
@@ -49,7 +48,7 @@ void ApplySizes(const Shape& sizes, AspectRatio policy, const std::vector<Resize
   }
 }
 
-std::vector<ResizeAxis> Geometry(const Call& call) {
+std::vector<ResizeAxis> Geometry(const BoundNode& call) {
   const Value& x = call[0];
   std::vector<ResizeAxis> axes;
   for (const int64_t length : x.shape) axes.push_back({length, length});
@@ -82,13 +81,15 @@ std::vector<ResizeAxis> Geometry(const Call& call) {
   return axes;
 }
 
-Values Resize(const Call& call) {
+Values Resize(const BoundNode& call) {
   Builder& builder = call.builder;
   const Value& x = call[0];
   const std::vector<ResizeAxis> axes = Geometry(call);
   const auto mode = static_cast<Mode>(call.Choice("mode"));
   const float fill = call.Get("extrapolation_value", 0.0F);
   if (mode == Mode::kNearest) {
+    Require(!call.Flag("antialias"),
+            "the attribute 'antialias' needs the mode 'linear' or 'cubic'");
     std::vector<AxisMap> maps;
     for (const ResizeAxis& axis : axes) {
       maps.push_back(NearestMap(axis, static_cast<Rounding>(call.Choice("nearest_mode"))));
@@ -116,7 +117,8 @@ Values Resize(const Call& call) {
 
 }  // namespace
 
-std::vector<Rule> ResizeRules() {
+template <>
+Rules RulesIn<"resize">() {
   using enum AttributeRule::Kind;
   return {
       {"Resize",

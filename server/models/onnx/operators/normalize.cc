@@ -1,83 +1,14 @@
-// Reductions, and the normalisations built on them.
-#include <algorithm>
-#include <numeric>
+// Softmax and the normalisations.
+#include <span>
 
 #include "kernels/graph/layers.h"
-#include "kernels/ops/loops/tiles.h"
 #include "kernels/ops/normalize/softmax.h"
-#include "kernels/ops/reduce/reduce.h"
-#include "server/models/onnx/rules.h"
+#include "server/models/onnx/operators/operators.h"
 
 namespace cuboid::importer {
 namespace {
 
-AxisOrder AxesFrom(int first, int end) {
-  AxisOrder axes(end - first);
-  std::iota(axes.begin(), axes.end(), first);
-  return axes;
-}
-
-Value WithoutAxes(const Value& x, const AxisOrder& axes) {
-  Shape shape;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (std::count(axes.begin(), axes.end(), axis) == 0) shape.push_back(x.shape[axis]);
-  }
-  return Reshape(x, shape);
-}
-
-Value ReduceAxes(Builder& builder, const Value& x, AxisOrder axes, Reduction reduction) {
-  const bool inexact = reduction == Reduction::kMean && !IsFloat(x.type);
-  Value result = builder.Settled(inexact ? builder.Cast(x, DataType::kFp64) : Widened(builder, x));
-  // From the fastest axis in memory to the slowest, so that a volume shrinks plane by plane.
-  std::sort(axes.begin(), axes.end(),
-            [&](int a, int b) { return result.StoredAxis(a) > result.StoredAxis(b); });
-  for (const int axis : axes) {
-    if (x.shape[axis] == 1) continue;
-    result = builder.AlongAxis(result, op::Reduce{axis, reduction});
-  }
-  return builder.Cast(result, x.type);
-}
-
-// Reduces `x` along the axes that the node names.
-Value ReduceAsAsked(const Call& call, const Value& x, Reduction reduction) {
-  AxisOrder axes = AxesOf(call.Integers(1, "axes"), x.rank());
-  if (axes.empty() && !call.Flag("noop_with_empty_axes")) axes = IdentityOrder(x.rank());
-  const Value result = ReduceAxes(call.builder, x, axes, reduction);
-  return call.Flag("keepdims", true) ? result : WithoutAxes(result, axes);
-}
-
-template <Reduction kReduction>
-Values Reduce(const Call& call) {
-  // The largest of no elements is the least value of the wider type that they are reduced in.
-  const DataType type = call[0].type;
-  Require(kReduction == Reduction::kSum || kReduction == Reduction::kProduct || IsFloat(type) ||
-              type == ComputeType(type) || ElementCount(call[0].shape) > 0,
-          "an empty ", type, " tensor is not supported");
-  return {ReduceAsAsked(call, call[0], kReduction)};
-}
-
-Values ReduceL2(const Call& call) {
-  Require(IsFloat(call[0].type), "only floating-point types are supported");
-  Builder& builder = call.builder;
-  const Value x = Widened(builder, call[0]);
-  const Value squares = ReduceAsAsked(call, builder.Apply(Function::kMul, {x, x}), Reduction::kSum);
-  return {builder.Cast(builder.Apply(Function::kSqrt, {squares}), call[0].type)};
-}
-
-template <Reduction kReduction>
-Values GlobalPool(const Call& call) {
-  Require(call[0].rank() >= 2, "the input must have a batch axis and a channel axis");
-  return {ReduceAxes(call.builder, call[0], AxesFrom(2, call[0].rank()), kReduction)};
-}
-
-Values ArgMax(const Call& call) {
-  const int axis = AxisOf(call.Get<int64_t>("axis"), call[0].rank());
-  const Value result = call.builder.AlongAxis(Widened(call.builder, call[0]),
-                                              op::ArgMax{axis, call.Flag("select_last_index")});
-  return {call.Flag("keepdims", true) ? result : WithoutAxes(result, {axis})};
-}
-
-Values Softmax(const Call& call) {
+Values Softmax(const BoundNode& call) {
   const Value& x = call[0];
   // Before opset 13 it spans all the axes from the given one on.
   const bool spans = call.opset < 13;
@@ -93,7 +24,7 @@ Values Softmax(const Call& call) {
 }
 
 // Not the logarithm of Softmax, which is -inf wherever a probability underflows.
-Values LogSoftmax(const Call& call) {
+Values LogSoftmax(const BoundNode& call) {
   Builder& builder = call.builder;
   const Value x = Widened(builder, call[0]);
   const bool spans = call.opset < 13;
@@ -116,9 +47,9 @@ Values LogSoftmax(const Call& call) {
   return {builder.Cast(y, call[0].type)};
 }
 
-float Epsilon(const Call& call) { return call.Get("epsilon", 1e-5F); }
+float Epsilon(const BoundNode& call) { return call.Get("epsilon", 1e-5F); }
 
-Values LayerNormalization(const Call& call) {
+Values LayerNormalization(const BoundNode& call) {
   Builder& builder = call.builder;
   Require(IsFloat(call[0].type), "only floating-point types are supported");
   Require(call.node.outputs.size() <= 3, "it has at most three outputs");
@@ -145,7 +76,43 @@ Values LayerNormalization(const Call& call) {
   return results;
 }
 
-Values BatchNormalization(const Call& call) {
+Values RmsNormalization(const BoundNode& call) {
+  Builder& builder = call.builder;
+  const Value x = Widened(builder, call[0]);
+  const AxisOrder axes = AxesFrom(AxisOf(call.Get<int64_t>("axis", -1), x.rank()), x.rank());
+  const Value mean =
+      ReduceAxes(builder, builder.Apply(Function::kMul, {x, x}), axes, Reduction::kMean);
+  const Value root =
+      builder.Apply(Function::kSqrt,
+                    {builder.Apply(Function::kAdd, {mean, builder.Scalar(x.type, Epsilon(call))})});
+  const Value y = builder.Apply(
+      Function::kMul, {builder.Apply(Function::kDiv, {x, root}), builder.Cast(call[1], x.type)});
+  Require(y.shape == x.shape, "the scale is larger than the input");
+  return {builder.Cast(y, call[1].type)};
+}
+
+Values LpNormalization(const BoundNode& call) {
+  Builder& builder = call.builder;
+  Require(IsFloat(call[0].type), "only floating-point types are supported");
+  const Value x = Widened(builder, call[0]);
+  const bool euclidean = call.Choice("p") == 0;
+  const Value terms =
+      euclidean ? builder.Apply(Function::kMul, {x, x}) : builder.Apply(Function::kAbs, {x});
+  Value norm = ReduceAxes(builder, terms, {AxisOf(call.Get<int64_t>("axis", -1), x.rank())},
+                          Reduction::kSum);
+  if (euclidean) norm = builder.Apply(Function::kSqrt, {norm});
+  // Zeros stay zeros.
+  const Value divisor = Select(builder, norm, norm, builder.Scalar(x.type, 1));
+  return {builder.Cast(builder.Apply(Function::kDiv, {x, divisor}), call[0].type)};
+}
+
+// Before opset 14 only the further outputs tell of training, whether or not anything reads them.
+void CheckBatchNormalization(const NetworkNode& node) {
+  Require(node.outputs.size() == 1 && node.Get<int64_t>("training_mode") == 0,
+          "training mode is not supported; export the model in eval() mode");
+}
+
+Values BatchNormalization(const BoundNode& call) {
   Builder& builder = call.builder;
   Require(IsFloat(call[0].type), "only floating-point types are supported");
   const auto exact = [&](size_t i) { return builder.Cast(call[i], DataType::kFp64); };
@@ -166,7 +133,7 @@ Value ForEachChannel(Builder& builder, const Value& values, int64_t groups, int6
   return Reshape(builder.Expand(Reshape(values, {groups, 1}), {1, channels / groups}), {channels});
 }
 
-Value NormalizeGroups(const Call& call, const Value& x, int64_t groups) {
+Value NormalizeGroups(const BoundNode& call, const Value& x, int64_t groups) {
   Builder& builder = call.builder;
   Require(ComputeType(x.type) == DataType::kFp32, "only FP32, FP16 and BF16 are supported");
   const int64_t channels = x.shape[1];
@@ -182,12 +149,12 @@ Value NormalizeGroups(const Call& call, const Value& x, int64_t groups) {
   return Reshape(builder.Cast(result, x.type), call[0].shape);
 }
 
-Values GroupNormalization(const Call& call) {
+Values GroupNormalization(const BoundNode& call) {
   Require(call[0].rank() >= 2, "the input must have a batch axis and a channel axis");
   return {NormalizeGroups(call, call[0], call.Get<int64_t>("num_groups"))};
 }
 
-Values InstanceNormalization(const Call& call) {
+Values InstanceNormalization(const BoundNode& call) {
   const Value& x = call[0];
   Require(x.rank() >= 3, "the input must have a batch axis, a channel axis and a spatial axis");
   const int64_t groups = x.shape[1];
@@ -202,37 +169,33 @@ Values InstanceNormalization(const Call& call) {
 
 }  // namespace
 
-std::vector<Rule> ReductionRules() {
+template <>
+Rules RulesIn<"normalize">() {
   using enum AttributeRule::Kind;
+  const AttributeRule axis = {"axis"};
   const AttributeRule epsilon = {"epsilon", kNumber};
-  const std::vector<AttributeRule> reducing = {
-      {"axes", kIntegers}, {"keepdims"}, {"noop_with_empty_axes"}};
+  const AttributeRule stash_type = {"stash_type", kInteger, {"1"}};
   return {
-      {"ArgMax", "T", ArgMax, {{"axis"}, {"keepdims"}, {"select_last_index"}}},
+      // The momentum concerns only training.
       {"BatchNormalization",
        "TTTTT",
        BatchNormalization,
-       {epsilon, {"momentum", kNumber}, {"training_mode", kInteger, {"0"}}}},
-      {"GlobalAveragePool", "T", GlobalPool<Reduction::kMean>},
-      {"GlobalMaxPool", "T", GlobalPool<Reduction::kMax>},
+       {epsilon, {"momentum", kNumber}, {"training_mode"}},
+       CheckBatchNormalization},
       {"GroupNormalization",
        "TTT",
        GroupNormalization,
-       {epsilon, {.name = "num_groups", .required = true}, {"stash_type", kInteger, {"1"}}}},
+       {epsilon, {.name = "num_groups", .required = true}, stash_type}},
       {"InstanceNormalization", "TTT", InstanceNormalization, {epsilon}},
       {.op = "LayerNormalization",
        .inputs = "TTt",
        .lower = LayerNormalization,
-       .attributes = {{"axis"}, epsilon, {"stash_type", kInteger, {"1"}}},
+       .attributes = {axis, epsilon, stash_type},
        .many_outputs = true},
-      {"LogSoftmax", "T", LogSoftmax, {{"axis"}}},
-      {"ReduceL2", "Ts", ReduceL2, reducing},
-      {"ReduceMax", "Ts", Reduce<Reduction::kMax>, reducing},
-      {"ReduceMean", "Ts", Reduce<Reduction::kMean>, reducing},
-      {"ReduceMin", "Ts", Reduce<Reduction::kMin>, reducing},
-      {"ReduceProd", "Ts", Reduce<Reduction::kProduct>, reducing},
-      {"ReduceSum", "Ts", Reduce<Reduction::kSum>, reducing},
-      {"Softmax", "T", Softmax, {{"axis"}}},
+      {"LogSoftmax", "T", LogSoftmax, {axis}},
+      {"LpNormalization", "T", LpNormalization, {axis, {"p", kInteger, {"2", "1"}}}},
+      {"RMSNormalization", "TT", RmsNormalization, {axis, epsilon, stash_type}},
+      {"Softmax", "T", Softmax, {axis}},
   };
 }
 

@@ -2,8 +2,7 @@
 #include <algorithm>
 
 #include "kernels/graph/layers.h"
-#include "kernels/ops/loops/tiles.h"
-#include "server/models/onnx/rules.h"
+#include "server/models/onnx/operators/operators.h"
 
 namespace cuboid::importer {
 namespace {
@@ -11,10 +10,10 @@ namespace {
 // In the order of the attribute's choices.
 enum class AutoPad { kNotSet, kValid, kSameUpper, kSameLower };
 
-AutoPad AutoPadOf(const Call& call) { return static_cast<AutoPad>(call.Choice("auto_pad")); }
+AutoPad AutoPadOf(const BoundNode& call) { return static_cast<AutoPad>(call.Choice("auto_pad")); }
 
 // Part `part` of an attribute that has `parts` values for each spatial axis.
-Axes3 SpatialAxes(const Call& call, std::string_view name, int64_t neutral, int part = 0,
+Axes3 SpatialAxes(const BoundNode& call, std::string_view name, int64_t neutral, int part = 0,
                   int parts = 1) {
   const int64_t count = call[0].rank() - 2;
   const Shape values = call.Get(name, Shape(count * parts, neutral));
@@ -25,7 +24,7 @@ Axes3 SpatialAxes(const Call& call, std::string_view name, int64_t neutral, int 
   return axes;
 }
 
-StencilOptions StencilOf(const Call& call) {
+StencilOptions StencilOf(const BoundNode& call) {
   StencilOptions stencil = {SpatialAxes(call, "strides", 1), SpatialAxes(call, "dilations", 1)};
   const AutoPad auto_pad = AutoPadOf(call);
   if (auto_pad == AutoPad::kSameUpper) stencil.padding.kind = Padding::Kind::kSame;
@@ -33,13 +32,25 @@ StencilOptions StencilOf(const Call& call) {
   if (auto_pad == AutoPad::kNotSet) {
     stencil.padding.before = SpatialAxes(call, "pads", 0, 0, 2);
     stencil.padding.after = SpatialAxes(call, "pads", 0, 1, 2);
-    stencil.ceil_mode = call.Flag("ceil_mode");
   }
+  stencil.ceil_mode = call.Flag("ceil_mode");
   return stencil;
 }
 
+// Some converters write both, which is harmless as long as they agree.
+void RequirePadsAgree(const BoundNode& call, const Axes3& taps, const StencilOptions& stencil) {
+  const auto pads = call.Get<Shape>("pads");
+  if (AutoPadOf(call) == AutoPad::kNotSet || pads == Shape(pads.size(), 0)) return;
+  const auto axes = StencilGeometry::Plan(VolumeShape(call[0].shape), taps, stencil, "kernel").axes;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    Require(axes[i].pad_before == SpatialAxes(call, "pads", 0, 0, 2)[i] &&
+                axes[i].pad_after == SpatialAxes(call, "pads", 0, 1, 2)[i],
+            "the attributes 'pads' and 'auto_pad' contradict each other");
+  }
+}
+
 // Where the output's size is given, the padding is what must be cropped to reach it.
-Padding TransposedPadding(const Call& call, const StencilOptions& stencil, const Shape& volume,
+Padding TransposedPadding(const BoundNode& call, const StencilOptions& stencil, const Shape& volume,
                           const Shape& filter) {
   const bool sized = call.node.attributes.contains("output_shape");
   if (!sized && stencil.padding.kind == Padding::Kind::kExplicit) return stencil.padding;
@@ -65,7 +76,7 @@ Padding TransposedPadding(const Call& call, const StencilOptions& stencil, const
 }
 
 template <bool kTransposed>
-Values Conv(const Call& call) {
+Values Conv(const BoundNode& call) {
   Builder& builder = call.builder;
   Graph& graph = builder.graph();
   const Value& x = call[0];
@@ -87,6 +98,7 @@ Values Conv(const Call& call) {
     options.stencil.padding =
         TransposedPadding(call, options.stencil, VolumeShape(x.shape), filter_shape);
   }
+  RequirePadsAgree(call, {filter_shape[2], filter_shape[3], filter_shape[4]}, options.stencil);
   Require(w.type == x.type, "the filter is ", w.type, ", but the input is ", x.type);
   Require(!call.Has(2) || call[2].type == x.type, "the bias must be ", x.type, ", as the input is");
   const auto wide = [&](const Value& value) {
@@ -101,18 +113,19 @@ Values Conv(const Call& call) {
 }
 
 template <PoolOptions::Kind kKind>
-Values Pool(const Call& call) {
+Values Pool(const BoundNode& call) {
   Builder& builder = call.builder;
   const Value& x = call[0];
   const bool exact_as_float = kKind == PoolOptions::Kind::kMax && SizeOf(x.type) == 1;
   const ValueId volume = builder.Volume(exact_as_float ? builder.Cast(x, DataType::kFp32) : x);
   const PoolOptions options = {kKind, SpatialAxes(call, "kernel_shape", 1), StencilOf(call),
                                call.Flag("count_include_pad")};
+  RequirePadsAgree(call, options.size, options.stencil);
   return {builder.Cast(builder.WrapVolume(AddPool(builder.graph(), volume, options), x.rank()),
                        x.type)};
 }
 
-// PyTorch and ONNX Runtime do not count the part of a last stencil that hangs over the padding,
+// PyTorch and ONNX Runtime do not count the part of a last window that hangs over the padding,
 // and ONNX's reference does. An undilated node is taken to mean what PyTorch, its writer, does.
 void CheckAveragePool(const NetworkNode& node) {
   const auto dilations = node.Get<Shape>("dilations");
@@ -124,7 +137,8 @@ void CheckAveragePool(const NetworkNode& node) {
 
 }  // namespace
 
-std::vector<Rule> StencilRules() {
+template <>
+Rules RulesIn<"conv_pool">() {
   using enum AttributeRule::Kind;
   const auto with = [](std::vector<AttributeRule> own) {
     own.push_back({"auto_pad", kText, {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}});

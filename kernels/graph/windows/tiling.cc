@@ -11,8 +11,11 @@ AxisTiling::AxisTiling(int64_t length, const SlidingWindowOptions& options, int 
   const auto size = static_cast<double>(window());
   if (length > window()) {
     const auto slack = static_cast<double>(length - window());
+    // nnU-Net's users give the step itself, and 1 - (1 - 0.1) is a little under 0.1.
+    const double share =
+        monai ? 1 - options.overlap : std::round((1 - options.overlap) * 1e12) / 1e12;
     // A step below 1 would only repeat windows.
-    const double longest = std::max(size * (1 - options.overlap), 1.0);
+    const double longest = std::max(size * share, 1.0);
     const double steps = std::ceil(slack / (monai ? std::trunc(longest) : longest));
     count_ = static_cast<int64_t>(steps) + 1;
     step_ = monai ? std::trunc(longest) : slack / steps;

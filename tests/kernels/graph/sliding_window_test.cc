@@ -141,6 +141,7 @@ TEST(SlidingWindows, StartWhereMonaiAndNnunetPutThem) {
   EXPECT_EQ(Starts(15, 8, 0.5, Rule::kNnunet), (Shape{0, 4, 7}));
   // 10 * (1 - 0.8) is a little under 2 in double precision.
   EXPECT_EQ(Starts(13, 10, 0.8, Rule::kMonai), (Shape{0, 1, 2, 3}));
+  EXPECT_EQ(Starts(88, 80, 1 - 0.1, Rule::kNnunet), (Shape{0, 8}));
   EXPECT_EQ(Starts(5, 8, 0.25, Rule::kMonai), (Shape{-1}));
 }
 

@@ -326,10 +326,11 @@ class Client:
         model = newest_version(listed, name, version)
         types = {each.name: each.dtype for each in model.inputs} if model else {}
         pipeline = model is not None and model.platform == "pipeline"
+        known = bool(types) or name in _OPERATORS
         if not isinstance(inputs, Mapping):
             inputs = {next(iter(types), "input"): inputs}
         for each in inputs.values():
-            if as_images(each) or (isinstance(each, Scan) and types and not pipeline):
+            if as_images(each) or (isinstance(each, Scan) and known and not pipeline):
                 raise InvalidArgument(
                     f"only run() of a pipeline takes images; give {name} an array"
                 )

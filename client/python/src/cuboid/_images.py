@@ -102,7 +102,7 @@ class _Scaled(View):
 
 
 def from_nibabel(image: Any, stored: np.ndarray | None = None, exact_pixdim: bool = False) -> Scan:
-    """`stored` is the file's unscaled voxels, where the caller has read them already.
+    """With the affine in the header's own unit. `stored` is the unscaled voxels, if already read.
 
     An oblique affine has the voxel's size only to FP32's rounding, and that can tip a resampled
     size. MONAI goes by the affine there, and nnU-Net by `exact_pixdim`.
@@ -124,9 +124,17 @@ def from_nibabel(image: Any, stored: np.ndarray | None = None, exact_pixdim: boo
         warnings.warn(message, stacklevel=2)
     if differ or exact_pixdim:
         scan.affine[:3, :3] = scan.affine[:3, :3] / scan.spacing * spacing
-    if hasattr(image.header, "get_xyzt_units"):
-        scan.affine[:3] *= _NIFTI_UNITS_IN_MM.get(int(image.header["xyzt_units"]) & 7, 1)
     return Scan(channels, scan.affine)
+
+
+def in_millimetres(scan: Scan, image: Any) -> Scan:
+    """Converts from the unit of a NIfTI header, as ITK does, and the users of nibabel do not."""
+    code = int(image.header["xyzt_units"]) & 7 if hasattr(image.header, "get_xyzt_units") else 0
+    if code not in _NIFTI_UNITS_IN_MM:
+        return scan
+    scan = Scan(scan.channels, np.diag([_NIFTI_UNITS_IN_MM[code]] * 3 + [1]) @ scan.affine)
+    warnings.warn(f"by the header's unit, the voxels are {sizes(scan.spacing)} mm", stacklevel=2)
+    return scan
 
 
 def to_nibabel(voxels: np.ndarray, like: Any) -> Any:
@@ -193,7 +201,10 @@ def as_images(value: Any) -> list[Any]:
 
 
 def from_images(images: Sequence[Any]) -> Scan:
-    scans = [from_nibabel(each) if _is_nibabel(each) else from_simpleitk(each) for each in images]
+    scans = [
+        in_millimetres(from_nibabel(each), each) if _is_nibabel(each) else from_simpleitk(each)
+        for each in images
+    ]
     return join_channels(scans, [f"image {number}" for number in range(len(scans))])
 
 

@@ -13,6 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+# MONAI 1.6 cannot be imported without this decorator, which newer PyTorch has dropped.
+vars(torch.jit).setdefault("interface", lambda cls: cls)
+
+# ruff: noqa: E402
 from monai import inferers
 from monai.utils import convert_to_dst_type, fall_back_tuple
 

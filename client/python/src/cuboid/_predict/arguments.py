@@ -136,6 +136,8 @@ def _contradiction(given: argparse.Namespace) -> str | None:
         return f"-part_id is {given.part_id}, but -num_parts is {given.num_parts}"
     if given.folds and len(set(given.folds)) < len(given.folds):
         return "-f names a fold twice"
+    if given.server and not given.model:
+        return "--server runs a pipeline by its name, so give that as -m, in place of -d and -c"
     if given.server and (given.threads is not None or given.memory_limit):
         return "--threads and --memory-limit are for the private server, and not for --server"
     return None

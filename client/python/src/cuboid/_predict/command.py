@@ -48,6 +48,9 @@ def _predict(given: argparse.Namespace) -> int:
         say(f"{everything - len(cases)} of {everything} cases are done already")
     if not cases:
         return 0
+    tiffs = any(formats.ending(case.channels[0]) in (".tif", ".tiff") for case in cases)
+    if model.folder is None and (tiffs or given.save_probabilities):
+        say("for nnU-Net's way with TIFF files and probabilities, -m must be the pipeline's folder")
     with Servers(given, model) as servers:
         servers.start()
         failed = Runner(given, model, servers).run(cases)

@@ -6,6 +6,7 @@ after another. So while every server computes, one case is being written or the 
 
 import argparse
 import contextlib
+import os
 import tempfile
 import threading
 import time
@@ -18,6 +19,8 @@ import numpy as np
 from .._client import Client, ModelInfo
 from .._errors import Cancelled, Unavailable
 from .._images import Scan, sizes
+from .._progress import Progress
+from .._tensors import TensorInfo, byte_count
 from . import extras, formats
 from .cases import Case
 from .model import Model
@@ -91,14 +94,15 @@ class Runner:
             # Entered first and so moved into place last: a case with labels has all its results.
             labels_path = stack.enter_context(staged(case.labels))
             scratch = stack.enter_context(tempfile.TemporaryFile(dir=labels_path.parent))
-            results = self._servers.run(lambda to: self._request(to, case, source.scan, scratch))
+            scan = source.for_model
+            results = self._servers.run(lambda client: self._request(client, case, scan, scratch))
             labelled = time.monotonic()
             labels, names = results["labels"][0, 0], self._info.label_names
             formats.write(labels_path, labels, source, formats.Legend(self._model.name, names))
             if case.probabilities:
                 path = stack.enter_context(staged(case.probabilities))
                 reader = self._reading.reader if self._reading.tool == "nnunet" else ""
-                extras.write_probabilities(path, results["probabilities"][0], source.scan, reader)
+                extras.write_probabilities(path, results["probabilities"][0], scan, reader)
             if case.volumes:
                 path = stack.enter_context(staged(case.volumes))
                 extras.write_volumes(path, labels, source.scan, names)
@@ -129,18 +133,21 @@ class Runner:
             progress=lambda progress: self._bar.advance(case.name, _share_done(progress)),
             **self._model.parameters,
         ) as stream:
-            # Probabilities can be a hundred times the scan's size, so they wait on disk.
-            results = {
-                output.name: np.empty(output.shape, output.dtype)
-                if output.name == "labels"
-                else np.memmap(scratch, output.dtype, "w+", shape=output.shape)
-                for output in stream.outputs
-            }
+            results = {output.name: _room_for(output, scratch) for output in stream.outputs}
             for chunk in stream:
                 results[chunk.name][chunk.index] = chunk.data
         return results
 
 
-def _share_done(progress: Any) -> float:
+def _room_for(output: TensorInfo, scratch: Any) -> np.ndarray:
+    """Probabilities can be a hundred times the scan's size, so they wait on disk."""
+    if output.name == "labels":
+        return np.empty(output.shape, output.dtype)
+    # A full disk is an error here, where in a mapped file it would be a fatal signal.
+    os.posix_fallocate(scratch.fileno(), 0, byte_count(output))
+    return np.memmap(scratch, output.dtype, "r+", shape=output.shape)
+
+
+def _share_done(progress: Progress) -> float:
     """The upload alone says nothing about the time left."""
     return progress.fraction if progress.windows_total or progress.received else 0

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -28,6 +29,13 @@ def _replicas_behind(address: str) -> int:
     except OSError:
         return 1  # The first request reports it.
     return max(len({each for each in found if each[0] == family}) for family, *_ in found)
+
+
+def _mention_thread_limit() -> None:
+    """Old advice for training nnU-Net has left this at 1 in many a shell."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    if limit.isdecimal() and 0 < int(limit) < len(os.sched_getaffinity(0)):
+        say(f"OMP_NUM_THREADS limits the threads to {limit}; --threads overrides it")
 
 
 class Servers(contextlib.ExitStack):
@@ -58,6 +66,8 @@ class Servers(contextlib.ExitStack):
             self.name, models = "model", server.folder / "models"
             models.mkdir()
             (models / self.name).symlink_to(self._model.folder.resolve())
+            if given.threads is None and "CUBOID_THREADS" not in os.environ:
+                _mention_thread_limit()
             limits = {"threads": given.threads, "memory_limit": given.memory_limit}
             server.start({"model_dir": models, **limits})
             self._addresses[Client(server.address, attempts=1)] = server.address

@@ -25,7 +25,6 @@ ENDINGS = {
     ".nhdr": "itk",
     ".mha": "itk",
     ".mhd": "itk",
-    ".gipl": "itk",
     ".dcm": "dicom",
     ".tif": "tiff",
     ".tiff": "tiff",

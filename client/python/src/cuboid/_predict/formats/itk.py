@@ -1,4 +1,4 @@
-"""NRRD, MetaImage and GIPL, through SimpleITK."""
+"""NRRD and MetaImage, through SimpleITK."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from ..._images import from_simpleitk, to_simpleitk
 from . import ending, sibling
 from .source import Legend, Reading, Source
 
-_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".gipl": "Gipl"}
+_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta"}
 
 
 def _reason(error: RuntimeError) -> str:
@@ -31,6 +31,10 @@ def write(path: Path, labels: np.ndarray, source: Source, legend: Legend) -> Non
     known = sibling(path, ending(path))
     try:
         sitk.WriteImage(image, str(known), useCompression=True, compressionLevel=1)
+        # Its writer of NRRD does not notice a full disk.
+        whole = sitk.Hash(sitk.ReadImage(str(known))) == sitk.Hash(image)
     except RuntimeError as error:
-        raise OSError(_reason(error)) from None
+        raise OSError(f"cannot write {path.name}; is the disk full? {_reason(error)}") from None
+    if not whole:
+        raise OSError(f"{path.name} was not written whole; is the disk full?")
     known.rename(path)

@@ -8,7 +8,7 @@ import nibabel
 import numpy as np
 from isal import igzip
 
-from ..._images import from_nibabel, to_nibabel
+from ..._images import from_nibabel, in_millimetres, to_nibabel
 from .source import Legend, Reading, Source
 
 _PIECE = 1 << 20
@@ -49,12 +49,16 @@ def read(path: Path, reading: Reading) -> Source:
         raise ValueError(f"bitpix is {header['bitpix']}, but the type is {image.dataobj.dtype}")
     with _open(Path(image.file_map["image"].filename)) as file:
         stored = _stored_voxels(file, image.dataobj)
+    through_itk = reading.tool == "nnunet" and "SimpleITK" in reading.reader
     # ITK's reader of NIfTI does this before nnU-Net sees the scan. Otherwise the server refuses it.
-    if reading.tool == "nnunet" and "SimpleITK" in reading.reader and stored.dtype.kind == "f":
+    if through_itk and stored.dtype.kind == "f":
         _zero_nonfinite(stored)
     scan = from_nibabel(image, stored, reading.tool in ("nnunet", "totalsegmentator"))
     oriented = bool(header.get("sform_code") or header.get("qform_code"))
-    return Source(scan, image, oriented)
+    ignores_unit = reading.tool and not through_itk and not reading.spacing
+    return Source(
+        in_millimetres(scan, image), image, oriented, scan.affine if ignores_unit else None
+    )
 
 
 def write(path: Path, labels: np.ndarray, source: Source, legend: Legend) -> None:

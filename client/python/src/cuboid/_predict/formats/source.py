@@ -24,13 +24,21 @@ class Reading:
 class Source:
     """A scan as it was read. `header` is for writing labels in the same `format`, and no other.
 
-    It is `oriented` if the file says how the patient lay.
+    It is `oriented` if the file says how the patient lay. `model_affine` is set where the model's
+    own tool would see another affine than the true one, which the scan has.
     """
 
     scan: Scan
     header: Any = None
     oriented: bool = True
+    model_affine: np.ndarray | None = None
     format: str = ""
+
+    @property
+    def for_model(self) -> Scan:
+        if self.model_affine is None:
+            return self.scan
+        return Scan(self.scan.channels, self.model_affine, owner=self.scan)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ void Centre(Trace& trace, int64_t input, int64_t output) {
     trace = {trace.input_axis};
     return;
   }
+  // Nothing was resampled on the way, so no convention has shifted it.
+  if (trace.coarsest == 1 && std::abs(trace.step) == 1) return;
   const double centred =
       (static_cast<double>(input - 1) - static_cast<double>(output - 1) * trace.step) / 2;
   if (std::abs(trace.start - centred) < trace.coarsest) trace.start = centred;

@@ -74,8 +74,10 @@ class StagedPlan final : public Plan {
         info_(InfoOf(first_.program)) {
     info_.memory_bytes = first_.bytes;
     passes_.push_back(first_.program.passes());
+    int64_t resident_bytes = 0;
     for (Stage stage = first_; stage.next;) {
       stage = CompileNext(stage, *stage.next->largest, target, sends_chunks_, graph.team());
+      resident_bytes = std::max(resident_bytes, stage.program.resident_bytes);
       PlanInfo later = InfoOf(stage.program);
       info_.outputs = std::move(later.outputs);
       if (stage.bytes > info_.memory_bytes) info_.why_not_streamed = later.why_not_streamed;
@@ -84,7 +86,7 @@ class StagedPlan final : public Plan {
     }
     info_.memory_bytes += std::clamp<int64_t>(target.memory_budget - info_.memory_bytes, 0,
                                               info_.memory_bytes / kSpareShare);
-    target_.memory_budget = info_.memory_bytes;
+    target_.memory_budget = info_.memory_bytes - resident_bytes;
   }
 
   const PlanInfo& info() const override { return info_; }
@@ -101,7 +103,7 @@ class StagedPlan final : public Plan {
 
   Stage Next(const Stage& before, const Tensor& measurement, const Team& team) const {
     Stage stage = CompileNext(before, measurement, target_, sends_chunks_, team);
-    if (stage.bytes > info_.memory_bytes + info_.memory_bytes / kSpareShare) {
+    if (stage.bytes > info_.memory_bytes) {
       Fail(StatusCode::kResourceExhausted, "once its input was measured, the request needed ",
            stage.bytes, " bytes, and ", info_.memory_bytes, " were set aside for it");
     }

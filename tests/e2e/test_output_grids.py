@@ -48,6 +48,14 @@ def last_to_first(net):
     return net.conv(net.Transpose(net.volume(1, *SIDES, 2), perm=FIRST), 2, 5)
 
 
+def reshaped_first(net):
+    return net.Reshape(last_to_first(net), [1, 5, 40, 12, 28])
+
+
+def lopsided(net):
+    return net.Slice(net.conv(net.volume(1, 1, *SIDES), 1, 2, (1, 1, 1)), [1], [99], [2])
+
+
 def classifier(net):
     return net.Flatten(net.GlobalAveragePool(net.conv(net.volume(1, 1, *SIDES), 1, 3)))
 
@@ -65,6 +73,7 @@ GRIDS = {
     off_centre: [(2, 2, 12, 1), (3, 3, 0, 1), (4, 4, 27, -1)],
     channels_last: [(1, 1, 0, 1), (2, 2, 0, 1), (3, 3, 0, 1)],
     last_to_first: [(2, 1, 0, 1), (3, 2, 0, 1), (4, 3, 0, 1)],
+    lopsided: [(2, 2, 1, 1), (3, 3, 0, 1), (4, 4, 0, 1)],
     classifier: [],
     flat: [(2, 2, 0, 1), (3, 3, 0, 1)],
 }
@@ -92,7 +101,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(folder):
-    return {build.__name__: Served(build, folder) for build in GRIDS}
+    return {build.__name__: Served(build, folder) for build in [*GRIDS, reshaped_first]}
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +145,16 @@ def test_an_unpadded_network_runs_in_windows(server, client, models, mirror):
     flips = [(), (2,), (3,), (4,), (2, 3), (2, 4), (3, 4), (2, 3, 4)] if mirror == "true" else [()]
     expected = np.mean([np.flip(served.scores(np.flip(served.x, f).copy()), f) for f in flips], 0)
     assert_matches(client.run("unpadded", served.x, **window), {"y": expected})
+
+
+def test_mirror_refuses_a_lopsided_crop(client, models):
+    with pytest.raises(cuboid.CuboidError, match="crops both ends of an axis equally"):
+        client.run("lopsided", models["lopsided"].x, window=8, mirror=True)
+
+
+def test_a_reshape_keeps_the_channels_where_they_were(client, models):
+    served = models["reshaped_first"]
+    assert_best(client.run("reshaped_first", served.x, argmax=True), served.scores(), 1)
 
 
 def test_window_refuses_a_coarser_output(client, models):

@@ -30,15 +30,17 @@ std::optional<Channels> AcrossTranspose(const NetworkNode& node, Channels near, 
   return far == last ? std::optional(Channels::kLast) : std::nullopt;
 }
 
-// A Reshape may stand for a transpose where there is one channel, so nothing is known beyond it.
-std::optional<Channels> Across(const NetworkNode& node, Channels near, bool forward) {
+std::optional<Channels> Across(const NetworkNode& node, Channels near, bool forward,
+                               bool through_reshapes) {
   if (node.op == "Transpose") return AcrossTranspose(node, near, forward);
-  if (node.op == "Reshape" || node.op == "Flatten" || node.op == "Shape") return std::nullopt;
+  const bool reshapes = node.op == "Reshape" || node.op == "Flatten";
+  if (node.op == "Shape" || (reshapes && !through_reshapes)) return std::nullopt;
   return near;
 }
 
 // Spreads what the convolutions show through the other nodes, towards the outputs or the inputs.
-Findings Spread(const Network& network, bool forward) {
+std::optional<Channels> Spread(const Network& network, const std::string& port, bool forward,
+                               bool through_reshapes) {
   Findings found;
   for (size_t i = 0; i < network.nodes.size(); ++i) {
     const NetworkNode& node = network.nodes[forward ? i : network.nodes.size() - 1 - i];
@@ -46,14 +48,15 @@ Findings Spread(const Network& network, bool forward) {
     if (NeedsChannelsFirst(node)) far = Channels::kFirst;
     for (const std::string& name : forward ? node.inputs : node.outputs) {
       const auto near = found.find(name);
-      if (!far && near != found.end()) far = Across(node, near->second, forward);
+      if (!far && near != found.end()) far = Across(node, near->second, forward, through_reshapes);
     }
     if (!far) continue;
     for (const std::string& name : forward ? node.outputs : node.inputs) {
       if (!name.empty()) found.emplace(name, *far);
     }
   }
-  return found;
+  const auto known = found.find(port);
+  return known == found.end() ? std::nullopt : std::optional(known->second);
 }
 
 // For a port that no transpose explains: whether only its last axis is as short as channels are.
@@ -70,12 +73,15 @@ bool HasChannelsLast(const Network& network, const std::string& port) {
     const std::vector<NetworkPort>& ports = is_output ? network.outputs : network.inputs;
     const auto named = std::ranges::find(ports, port, &NetworkPort::name);
     if (named == ports.end()) continue;
-    const Findings found = Spread(network, /*forward=*/is_output);
-    if (const auto known = found.find(port); known != found.end())
-      return known->second == Channels::kLast;
-    // An output that nothing explains is taken to be like the input.
-    return is_output && !network.inputs.empty() ? HasChannelsLast(network, network.inputs[0].name)
-                                                : LooksChannelsLast(*named);
+    // A Reshape may stand for a transpose where there is one channel, so the port's own shape says
+    // more than what lies beyond one.
+    std::optional<Channels> found = Spread(network, port, is_output, /*through_reshapes=*/false);
+    if (!found && LooksChannelsLast(*named)) return true;
+    if (!found && is_output) found = Spread(network, port, is_output, /*through_reshapes=*/true);
+    if (found) return *found == Channels::kLast;
+    // An output that no convolution leads to is taken to be like the input.
+    return is_output && !network.inputs.empty() && network.inputs[0].name != port &&
+           HasChannelsLast(network, network.inputs[0].name);
   }
   return false;
 }

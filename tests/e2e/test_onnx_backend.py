@@ -1,4 +1,4 @@
-"""ONNX's own backend node tests, through one real server."""
+"""ONNX's own backend node tests, through the real server."""
 
 import importlib
 import pkgutil
@@ -66,15 +66,14 @@ def check(client, case):
                 )
 
 
-def test_backend_node_cases(start_server, tmp_path):
-    cases = collect_cases()
+def answer(start_server, folder, cases, wrong, refused):
+    folder.mkdir()
     for case in cases:
         # A case has the opset that last changed its operator, so 11 means the same as an older one.
         for opset in case.model.opset_import:
             opset.version = max(opset.version, 11)
-        onnx.save(case.model, tmp_path / f"{case.name}.onnx")
-    wrong, refused = {}, {}
-    with cuboid.Client(start_server("--model-dir", tmp_path).address, attempts=1) as client:
+        onnx.save(case.model, folder / f"{case.name}.onnx")
+    with cuboid.Client(start_server("--model-dir", folder).address, attempts=1) as client:
         listing = {model.name: model for model in client.models()}
         for case in cases:
             if not listing[case.name].ready:
@@ -86,6 +85,14 @@ def test_backend_node_cases(start_server, tmp_path):
                 refused[case.name] = str(error)
             except (AssertionError, cuboid.CuboidError) as error:
                 wrong[case.name] = str(error)
+
+
+def test_backend_node_cases(start_server, tmp_path):
+    cases = collect_cases()
+    wrong, refused = {}, {}
+    # The client lists the models for each request, which takes longer the more there are.
+    for first in range(0, len(cases), 50):
+        answer(start_server, tmp_path / str(first), cases[first : first + 50], wrong, refused)
 
     carried = [case.name for case in cases if can_travel(case)]
     answered = len(cases) - len(refused) - len(wrong)

@@ -15,6 +15,9 @@ from onnx_graphs import assert_matches, onnx_runtime
 
 DEMO = Path(__file__).resolve().parents[2] / "scripts" / "demo_model"
 
+# PyTorch has much to say about tracing.
+pytestmark = pytest.mark.filterwarnings("ignore")
+
 
 @pytest.mark.parametrize(
     ("name", "flags"),

@@ -124,3 +124,15 @@ def test_einsum(serve, folder):
         expected[output] = np.asarray(np.einsum(equation, *operands))
     save(n.model(*expected), folder / "net.onnx")
     assert_matches(serve().client.run("net", n.feeds), expected, 1e-5)
+
+
+def test_a_mask_of_every_pair_need_not_fit_among_the_constants(serve, folder):
+    """As SwinUNETR makes it. The steps together take several times what a plan may keep."""
+    n = Net()
+    regions = np.float32(np.arange(2100) % 7)
+    same = n.Equal(n.Sub(regions[:, None], regions), 0.0)
+    mask = n.Where(n.Not(same), -100.0, 0.0)
+    model = n.model(n.ReduceSum(n.Add(n.volume(2100), mask), [0]))
+    save(model, folder / "net.onnx")
+    result = serve("--memory-limit", "400M").client.run("net", n.feeds)
+    assert_matches(result, onnx_runtime(model, n.feeds))

@@ -210,7 +210,7 @@ TEST(Graph, FusesAResidualBlockIntoItsConvolution) {
   net.graph().AddOutput("y", y.id);
   const Graph fused = FusePointwise(net.graph());
   const Node& node = fused.nodes()[fused.outputs()[0].value];
-  EXPECT_EQ(node.kind, Node::Kind::kOperator);
+  EXPECT_TRUE(node.Is<op::Conv>());
   EXPECT_EQ(node.inputs[0], fused.inputs()[0].value);
   EXPECT_TRUE(node.epilogue.scale && node.epilogue.residual && node.epilogue.late_residual);
 }

@@ -77,12 +77,6 @@ TEST(WidePool, MatchesTheReference) {
   }
 }
 
-Planes Dense(const Tensor& tensor) {
-  const int64_t planes = PlaneCount(tensor.spec().shape);
-  return {const_cast<std::byte*>(tensor.data()), planes, tensor.spec().bytes() / planes,
-          ChannelCount(tensor.spec().shape)};
-}
-
 std::shared_ptr<const Operator> KernelOf(const Description& node,
                                          const std::vector<Shape>& shapes) {
   std::vector<TensorSpec> specs;
@@ -97,7 +91,8 @@ Tensor RunPortions(const Description& node, const std::vector<Shape>& shapes, in
   std::vector<Tensor> tensors;
   std::vector<Planes> inputs;
   for (const Shape& shape : shapes) {
-    inputs.push_back(Dense(tensors.emplace_back(RandomTensor(random, {DataType::kFp32, shape}))));
+    inputs.push_back(
+        DensePlanes(tensors.emplace_back(RandomTensor(random, {DataType::kFp32, shape}))));
   }
   const auto kernel = KernelOf(node, shapes);
   const Buffer scratch(kernel->ScratchBytes(1));
@@ -107,7 +102,7 @@ Tensor RunPortions(const Description& node, const std::vector<Shape>& shapes, in
   std::memset(output.data(), 0xff, output.spec().bytes());
   for (int64_t portion = 0; portion < done; ++portion) {
     kernel->Run({.inputs = inputs,
-                 .output = Dense(output),
+                 .output = DensePlanes(output),
                  .planes = {0, 1},
                  .scratch = scratch.data(),
                  .packed_weights = packed.data(),

@@ -26,6 +26,12 @@ inline Axes3 RandomAxes(Random& random, int64_t low, int64_t high) {
   return {Between(random, low, high), Between(random, low, high), Between(random, low, high)};
 }
 
+inline Planes DensePlanes(const Tensor& tensor) {
+  const int64_t planes = PlaneCount(tensor.spec().shape);
+  return {const_cast<std::byte*>(tensor.data()), planes, tensor.spec().bytes() / planes,
+          ChannelCount(tensor.spec().shape)};
+}
+
 using BuildGraph = std::function<ValueId(Graph&, const std::vector<ValueId>&)>;
 
 inline Tensor RunGraph(Isa isa, const PlanOptions& options,

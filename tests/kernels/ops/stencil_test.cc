@@ -1,7 +1,9 @@
 // Convolution and pooling against the reference loops, on seeded random problems.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "kernels/base/status.h"
@@ -139,14 +141,25 @@ TEST(Conv, TakesTheOtherFloatTypes) {
 // Runs one algorithm, whether or not the planner would pick it.
 void ExpectRightWith(const ConvCase& problem, const std::vector<double>& expected, Isa isa,
                      int threads, const OperatorPtr& op) {
-  const Tensor output = RunGraph(
-      isa, {.threads = threads}, {&problem.input, &problem.filter, &problem.bias},
-      [&](Graph& graph, const auto& in) {
-        return graph.AddPointwise(
-            graph.Add(op, {in[0], in[1]}),
-            {.shift = graph.AddReshape(in[2], {1, problem.bias.spec().shape[0]}),
-             .activation = {problem.relu ? Activation::Kind::kRelu : Activation::Kind::kNone}});
-      });
+  const Team team = {threads};
+  const Buffer scratch(op->ScratchBytes(threads));
+  const Buffer packed(op->packing().value().bytes);
+  op->Pack(team, problem.filter.data(), packed.data());
+  Tensor output(op->output());
+  std::memset(output.data(), 0xff, output.spec().bytes());
+  const std::array inputs = {DensePlanes(problem.input)};
+  RunArguments arguments = {.team = team,
+                            .inputs = inputs,
+                            .output = DensePlanes(output),
+                            .scratch = scratch.data(),
+                            .packed_weights = packed.data(),
+                            .epilogue = {.shift = DensePlanes(problem.bias),
+                                         .activation = {problem.relu ? Activation::Kind::kRelu
+                                                                     : Activation::Kind::kNone}}};
+  while (arguments.planes.end < PlaneCount(output.spec().shape)) {
+    arguments.planes = {arguments.planes.end, op->SlabEnd(arguments.planes.end, 8)};
+    op->Run(arguments);
+  }
   EXPECT_LE(RelativeError(output, expected), kFp32Tolerance)
       << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
 }

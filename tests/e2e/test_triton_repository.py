@@ -1,6 +1,8 @@
 """Model directories as Triton and KServe leave them."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 import cuboid
+from onnx_graphs import Net
 from test_model_repository import ONES, folder, multiplier, save, serve, with_side_file
 
 __all__ = ["folder", "serve"]
@@ -141,3 +144,16 @@ def test_sequence_parameters_are_accepted(serve, folder):
     save(multiplier(2), folder / "net.onnx")
     sequence = {"sequence_id": 5, "sequence_start": True, "sequence_end": False}
     assert (serve().client.run("net", ONES, **sequence) == 2).all()
+
+
+def test_slow_loads_do_not_block_the_listing(serve, folder):
+    served = serve()
+    n = Net()
+    # With fixed shapes, constants are evaluated at load. This one takes about a second.
+    blurred = n.Conv(n.ConstantOfShape([1, 1, 80, 80, 80]), n.normal(1, 1, 29, 29, 29))
+    save(n.model(n.Add(n.input(ONES, ONES.shape), n.ReduceSum(blurred))), folder / "slow.onnx")
+    with ThreadPoolExecutor() as pool:
+        loads = [pool.submit(served.client.load_model, "slow") for _ in range(2)]
+        time.sleep(0.2)
+        assert served.index("slow")["1"][0] == "UNAVAILABLE"
+    assert [load.result() for load in loads] == [None, None]

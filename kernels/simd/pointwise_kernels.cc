@@ -1,4 +1,4 @@
-#include <limits>
+#include <cmath>
 #include <tuple>
 
 #include "kernels/simd/activation_math.h"
@@ -128,29 +128,68 @@ void AddMoments(Voxels<const float> input, int64_t count, int64_t channels, doub
   }
 }
 
-HWY_INLINE Vector LoadScores(const float* from, int64_t remaining) {
-  if (remaining >= kLanes) return LoadVector(from);
-  return hn::IfThenElse(hn::FirstN(kFloats, remaining), LoadFirst(from, remaining),
-                        Splat(-std::numeric_limits<float>::infinity()));
+uint16_t FirstLargestOrNan(const float* scores, int64_t channels) {
+  int64_t best = 0;
+  for (int64_t c = 1; c < channels && !std::isnan(scores[best]); ++c) {
+    if (!(scores[c] <= scores[best])) best = c;
+  }
+  return static_cast<uint16_t>(best);
+}
+
+// For at least a vector of channels, of which the last overlaps the one before. Which vector holds
+// the winner is unpredictable, so nothing branches on it.
+HWY_INLINE uint16_t FirstLargestOfMany(const float* scores, int64_t channels) {
+  const int64_t last = channels - kLanes;
+  Vector largest = LoadVector(scores + last);
+  Vector sum = largest;
+  for (int64_t c = 0; c < last; c += kLanes) {
+    largest = hn::Max(largest, LoadVector(scores + c));
+    sum = sum + LoadVector(scores + c);
+  }
+  if (!hn::AllTrue(kFloats, hn::Eq(sum, sum))) return FirstLargestOrNan(scores, channels);
+  largest = hn::MaxOfLanes(kFloats, largest);
+  const Vector none = Splat(static_cast<float>(channels));
+  Vector index = hn::Iota(kFloats, 0);
+  Vector first = hn::IfThenElse(hn::Eq(LoadVector(scores + last), largest),
+                                index + none - Splat(kLanes), none);
+  for (int64_t c = 0; c < last; c += kLanes, index = index + Splat(kLanes)) {
+    first = hn::Min(first, hn::IfThenElse(hn::Eq(LoadVector(scores + c), largest), index, none));
+  }
+  return static_cast<uint16_t>(hn::GetLane(hn::MinOfLanes(kFloats, first)));
+}
+
+// For fewer channels, a vector of voxels at a time. Returns false, and does nothing, at a NaN.
+HWY_INLINE bool FirstLargestOfFew(Voxels<const float> input, int64_t channels, uint16_t* indices) {
+  const hn::RebindToSigned<Floats> integers;
+  const auto offsets =
+      hn::Iota(integers, 0) * hn::Set(integers, static_cast<int32_t>(input.stride));
+  Vector largest = hn::GatherIndex(kFloats, input.data, offsets);
+  Vector sum = largest;
+  Vector best = Zeros();
+  for (int64_t c = 1; c < channels; ++c) {
+    const Vector scores = hn::GatherIndex(kFloats, input.data + c, offsets);
+    best = hn::IfThenElse(hn::Gt(scores, largest), Splat(static_cast<float>(c)), best);
+    largest = hn::Max(largest, scores);
+    sum = sum + scores;
+  }
+  if (!hn::AllTrue(kFloats, hn::Eq(sum, sum))) return false;
+  const hn::Rebind<uint16_t, Floats> narrow;
+  hn::StoreU(hn::DemoteTo(narrow, hn::ConvertTo(integers, best)), narrow, indices);
+  return true;
 }
 
 void ArgMax(Voxels<const float> input, int64_t count, int64_t channels, uint16_t* indices) {
-  for (int64_t voxel = 0; voxel < count; ++voxel) {
+  constexpr int64_t kMaxGatherStride = int64_t{1} << 20;
+  for (int64_t voxel = 0; voxel < count;) {
     const float* scores = input.data + voxel * input.stride;
-    Vector largest = LoadScores(scores, channels);
-    for (int64_t c = kLanes; c < channels; c += kLanes) {
-      largest = MaxOrNan(largest, LoadScores(scores + c, channels - c));
+    if (channels >= kLanes) {
+      indices[voxel++] = FirstLargestOfMany(scores, channels);
+    } else if (voxel + kLanes <= count && input.stride < kMaxGatherStride &&
+               FirstLargestOfFew({scores, input.stride}, channels, indices + voxel)) {
+      voxel += kLanes;
+    } else {
+      indices[voxel++] = FirstLargestOrNan(scores, channels);
     }
-    const bool has_nan = !hn::AllTrue(kFloats, hn::Eq(largest, largest));
-    largest = hn::MaxOfLanes(kFloats, largest);
-    // Backwards and without early exit, since which vector holds the winner is unpredictable.
-    int64_t best = 0;
-    for (int64_t c = (channels - 1) / kLanes * kLanes; c >= 0; c -= kLanes) {
-      const Vector x = LoadScores(scores + c, channels - c);
-      const intptr_t lane = hn::FindFirstTrue(kFloats, has_nan ? hn::IsNaN(x) : hn::Eq(x, largest));
-      best = lane < 0 ? best : c + lane;
-    }
-    indices[voxel] = static_cast<uint16_t>(best);
   }
 }
 

@@ -197,6 +197,20 @@ def test_argmax_of_resampled_scores(on_each_isa, classes):
     assert_best(labels, scores)
 
 
+@pytest.mark.parametrize("classes", [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 33])
+def test_argmax_takes_the_first_largest_or_the_first_nan(on_each_isa, classes):
+    random = np.random.default_rng(classes)
+    x = random.integers(-4, 0, (classes, 3, 5, 67)).astype(np.float32)
+    np.testing.assert_array_equal(on_each_isa.labels([step("argmax")], x), x.argmax(0))
+    # A scan must be finite, but this overflows, and infinity times 0 is NaN.
+    x[random.random(x.shape) < 0.02 / classes] = 3e38
+    rules = [{"method": "range", "from": [0, 0.5], "to": [0, c % 2]} for c in range(classes)]
+    steps = [step("normalize", channels=rules), step("argmax")]
+    with np.errstate(all="ignore"):
+        scores = x * np.float32(2) * (np.arange(classes) % 2)[:, None, None, None]
+    np.testing.assert_array_equal(on_each_isa.labels(steps, x), scores.argmax(0))
+
+
 def test_regions_of_resampled_scores(on_each_isa):
     random = np.random.default_rng(0)
     x = blobs(random, (3, 30, 41, 150))
@@ -222,6 +236,7 @@ def test_spacing_matches_monai(pipelines, kind, interpolation):
     random = np.random.default_rng(2)
     for _ in range(6):
         shape, old, new, _ = geometry(random)
+        shape += shape % 2
         if kind != "halves":
             old = random.uniform(0.5, 2, 3)
         affine = random_affine(random, old, 20 if kind in ("oblique", "diagonal") else 0)
@@ -238,5 +253,11 @@ def test_spacing_matches_monai(pipelines, kind, interpolation):
             ),
             step("restore", **keys),
         ]
-        np.testing.assert_allclose(pipelines.values(steps, x, affine), expected, rtol=0, atol=0.3)
-        assert_best(pipelines.run(x, affine)[0], expected, 3e-4)
+        actual, labels = pipelines.values(steps, x, affine), pipelines.run(x, affine)[0]
+        if interpolation == "nearest" and kind not in ("straight", "halves"):
+            # A centred grid can put the middle slices midway between two, and LAPACK's last bit
+            # then decides.
+            clear = np.ix_(*(np.arange(size) != size // 2 for size in shape))
+            actual, labels, expected = actual[(..., *clear)], labels[clear], expected[(..., *clear)]
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=0.3)
+        assert_best(labels, expected, 3e-4)

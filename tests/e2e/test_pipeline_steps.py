@@ -172,6 +172,21 @@ def test_channels_are_measured_jointly(pipelines, rule, reference):
     assert_close(pipelines.values([step("normalize", joint=True, **rule)], x), reference(x, x))
 
 
+@pytest.mark.parametrize("label", [1, 256])
+def test_labels_widen_the_mask(pipelines, label):
+    x = holey_scan(2, np.float64)
+    x[1, :2] = 0
+    steps = [
+        step("mask", name="filled"),
+        step("regions", input="input", labels=[label], channels=[1], at=0, name="more"),
+        step("merge", inputs=["filled", "more"], name="both"),
+        step("normalize", input="input", method="zscore", voxels="filled", mask="both"),
+    ]
+    mask = filled(x) | (x[1] >= 0)
+    assert_close(pipelines.values(steps, x), [zscore(each, mask) for each in x])
+    np.testing.assert_array_equal(pipelines.labels(steps[:1], x), filled(x))
+
+
 def test_small_deviation_around_air_in_many_voxels(pipelines):
     x = np.random.default_rng(0).integers(-1001, -999, (1, 100, 200, 200), np.int16)
     assert_close(pipelines.values([step("normalize", method="zscore")], x), zscore(x), 2e-4)

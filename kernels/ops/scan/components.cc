@@ -1,6 +1,7 @@
 #include "kernels/ops/scan/components.h"
 
 #include <atomic>
+#include <cstring>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -98,6 +99,9 @@ Components::Runs Components::FindRuns(int64_t plane, int thread, int slot) const
     groups_(plane, row, groups, thread);
     for (int32_t begin = 0, end = 0; begin < width; begin = end) {
       const uint16_t group = groups[begin];
+      // Most runs are long, so they are first followed four voxels at a time.
+      const uint64_t four = group * uint64_t{0x0001000100010001};
+      while (end + 4 <= width && std::memcmp(groups + end, &four, sizeof(four)) == 0) end += 4;
       while (end < width && groups[end] == group) ++end;
       if (group == 0) continue;
       runs[count] = {row, begin, end, group, first_runs_[plane] + count};

@@ -1,5 +1,7 @@
 #include "kernels/ops/scan/decide.h"
 
+#include <cmath>
+#include <limits>
 #include <memory>
 
 #include "kernels/base/status.h"
@@ -13,16 +15,22 @@ namespace {
 
 // Voxels that are decided in one call.
 constexpr int64_t kBatch = 64;
+constexpr int64_t kLineFloats = 16;
 using Classes = std::array<uint16_t, kBatch>;
 
 Classes Classify(const PointwiseKernels& kernels, const Decide& decide, const float* scores,
                  int64_t count, int64_t channels) {
-  Classes classes;
-  if (decide.regions.empty() && channels > 4) {
-    kernels.argmax({scores, channels}, count, channels, classes.data());
-  } else {
+  Classes classes = {};
+  if (decide.regions.empty()) kernels.argmax({scores, channels}, count, channels, classes.data());
+  // Not the next float down from 0, which is subnormal, and counts as 0 in a parallel loop.
+  const float below = std::min(std::nextafter(decide.threshold, -INFINITY),
+                               decide.threshold - std::numeric_limits<float>::min());
+  const float above = decide.passes_when_equal ? below : decide.threshold;
+  for (size_t r = 0; r < decide.regions.size(); ++r) {
+    const float* region = scores + decide.regions[r];
     for (int64_t i = 0; i < count; ++i) {
-      classes[i] = static_cast<uint16_t>(decide.ClassOf(scores + i * channels, channels));
+      const auto passes = static_cast<size_t>(region[i * channels] > above);
+      classes[i] = std::max(classes[i], static_cast<uint16_t>(passes * (r + 1)));
     }
   }
   return classes;
@@ -121,6 +129,13 @@ class ResampleAndDecideOperator final : public NeighborOperator {
         points[i] = {pair.lower * channels_, pair.upper * channels_,
                      static_cast<float>(pair.lower_weight), static_cast<float>(pair.upper_weight)};
       }
+      // Boundaries are too scattered for the hardware to fetch their scores ahead.
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t at = points[i].lower; at < points[i].upper + channels_; at += kLineFloats) {
+          __builtin_prefetch(around.rows[1] + at);
+          __builtin_prefetch(around.rows[3] + at);
+        }
+      }
       kernels_.interpolate_points(around, points.data(), count, channels_, scores);
       const Classes found = Classify(pointwise_, decide_, scores, count, channels_);
       for (int64_t i = 0; i < count; ++i) to[boundary[i]] = static_cast<Label>(found[i]);
@@ -149,21 +164,7 @@ class ResampleAndDecideOperator final : public NeighborOperator {
 }  // namespace
 
 int64_t Decide::ClassOf(const float* scores, int64_t channels) const {
-  int64_t found = 0;
-  if (regions.empty()) {
-    // The first NaN wins, as in NumPy and PyTorch.
-    float best = scores[0];
-    for (int64_t c = 1; c < channels; ++c) {
-      const bool wins = !(scores[c] <= best) && best == best;
-      found = wins ? c : found;
-      best = wins ? scores[c] : best;
-    }
-  }
-  for (int64_t r = 0; r < std::ssize(regions); ++r) {
-    const float score = scores[regions[r]];
-    found = (passes_when_equal ? score >= threshold : score > threshold) ? r + 1 : found;
-  }
-  return found;
+  return Classify(KernelsFor<PointwiseKernels>(Isa::kPortable), *this, scores, 1, channels)[0];
 }
 
 TensorSpec Decide::Output(Specs inputs) const {

@@ -93,8 +93,15 @@ class FilledMaskOperator final : public Operator {
       const float* values =
           ReadValues(input_.type, arguments.inputs[0].at<std::byte>(plane), row * row_.count,
                      row_.count, row_.at(arguments.scratch, thread));
-      for (int64_t x = 0; x < size[2]; ++x, values += channels) {
-        is_zero[x] = std::all_of(values, values + channels, [](float v) { return v == 0; });
+      const int64_t width = size[2];
+      if (channels == 1) {
+#pragma omp simd
+        for (int64_t x = 0; x < width; ++x) is_zero[x] = values[x] == 0 ? 1 : 0;
+        return;
+      }
+      std::fill_n(is_zero, width, 1);
+      for (int64_t c = 0; c < channels; ++c) {
+        for (int64_t x = 0; x < width; ++x) is_zero[x] &= values[x * channels + c] == 0 ? 1 : 0;
       }
     };
     const auto touches_outside = [&](int64_t plane, const Components::Run& run) {

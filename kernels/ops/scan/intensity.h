@@ -17,7 +17,7 @@ struct IntensityRule {
   static constexpr Limits kNoLimits = {-std::numeric_limits<float>::infinity(),
                                        std::numeric_limits<float>::infinity()};
 
-  // The voxels that are measured and changed. kMasked needs a FilledMask as the last input.
+  // The voxels that are measured and changed. kMasked needs a UINT8 mask as the last input.
   enum class Voxels { kAll, kNonzero, kMasked };
 
   Voxels voxels = Voxels::kAll;

@@ -1,6 +1,5 @@
 #include "kernels/ops/scan/reframe.h"
 
-#include <cstring>
 #include <memory>
 
 #include "kernels/base/status.h"
@@ -74,17 +73,55 @@ class ReframeOperator final : public Operator {
     const std::array<Range, 3> box = {planes, inside_[1], inside_[2]};
     StridedCopy copy = {element, Shape(4, channels), Shape(4, 1), Shape(4, 1)};
     Index3 first = {};
+    std::optional<int> left_to_flip;
     for (int a = 0; a < 3; ++a) {
       const Reframe::Axis& axis = reframe_.axes[a];
       first[axis.source] = axis.start + axis.step * box[a].begin;
       copy.shape[a] = box[a].size();
       copy.source_strides[a] = axis.step * from[axis.source];
       copy.target_strides[a] = to[a];
+      // A copy has no vectors for reading single elements backwards.
+      if (copy.source_strides[a] == -1 && axis.source == 2) {
+        left_to_flip = a;
+        first[2] -= box[a].size() - 1;
+        copy.source_strides[a] = 1;
+      }
     }
     Copy(machine_, arguments.team, copy,
          input.at<std::byte>(first[0]) + (first[1] * from[1] + first[2] * from[2]) * element,
          arguments.output.at<std::byte>(planes.begin) +
              (box[1].begin * to[1] + box[2].begin * to[2]) * element);
+    if (left_to_flip)
+      VisitElementType([&]<typename T>(T) { Flip<T>(arguments, box, *left_to_flip); });
+  }
+
+  // Reverses one axis of a box of the output, which has one channel.
+  template <typename T>
+  void Flip(const RunArguments& arguments, const std::array<Range, 3>& box, int axis) const {
+    const auto row_at = [&](const std::array<int64_t, 2>& at) {
+      return arguments.output.at<T>(at[0]) + at[1] * output().shape[3] + box[2].begin;
+    };
+    const int64_t width = box[2].size();
+    ForEachRow(arguments.team, output(), box[0], [&](int64_t plane, int64_t row, int) {
+      if (row < box[1].begin || row >= box[1].end) return;
+      const std::array<int64_t, 2> here = {plane, row};
+      T* values = row_at(here);
+      if (axis == 2) return std::reverse(values, values + width);
+      std::array<int64_t, 2> there = here;
+      there[axis] = box[axis].begin + box[axis].end - 1 - here[axis];
+      if (there <= here) return;
+      T* others = row_at(there);
+      const int64_t count = width;
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) std::swap(values[i], others[i]);
+    });
+  }
+
+  template <typename Visit>
+  void VisitElementType(const Visit& visit) const {
+    if (input_.type == DataType::kFp32) return visit(float{});
+    if (input_.type == DataType::kInt16) return visit(int16_t{});
+    VisitLabelType(input_.type, visit);
   }
 
   // Writes the voxels that lie outside the input.
@@ -107,9 +144,7 @@ class ReframeOperator final : public Operator {
       if (fill.size() == 1) return static_cast<void>(std::fill_n(to, count, fill[0]));
       for (int64_t i = 0; i < count; ++i) to = std::copy(fill.begin(), fill.end(), to);
     };
-    if (input_.type == DataType::kFp32) return write(float{});
-    if (input_.type == DataType::kInt16) return write(int16_t{});
-    VisitLabelType(input_.type, write);
+    VisitElementType(write);
   }
 
   Machine machine_;

@@ -84,14 +84,21 @@ class ResampleOperator final : public Operator {
     constexpr int64_t kTaskFloats = 16 * kTileFloats;
     const Taps& taps = taps_[0];
     const Range sources = taps.Inputs(planes);
+    const int64_t element = SizeOf(input_.type);
     ParallelFor(arguments.team, CeilDiv(input_plane_, kTaskFloats), [&](int64_t task, int thread) {
       float* tiles = work_.at(arguments.scratch, thread);
       const int64_t end = std::min(input_plane_, (task + 1) * kTaskFloats);
       for (int64_t first = task * kTaskFloats; first < end; first += kTileFloats) {
         const int64_t count = std::min(kTileFloats, end - first);
         for (int64_t source = sources.begin; source < sources.end; ++source) {
-          CopyValues(input_.type, arguments.inputs[0].at<std::byte>(source), first, count,
+          const std::byte* plane = arguments.inputs[0].at<std::byte>(source);
+          CopyValues(input_.type, plane, first, count,
                      tiles + (source - sources.begin) * kTileFloats);
+          // There are more planes than streams that the hardware follows.
+          const int64_t ahead = std::min(first + 2 * kTileFloats, input_plane_) * element;
+          for (int64_t at = (first + count) * element; at < ahead; at += 64) {
+            __builtin_prefetch(plane + at, 0, 2);
+          }
         }
         for (int64_t plane = planes.begin; plane < planes.end; ++plane) {
           kernels_.combine_rows(tiles + (taps.first(plane) - sources.begin) * kTileFloats,

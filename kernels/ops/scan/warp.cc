@@ -1,6 +1,5 @@
 #include "kernels/ops/scan/warp.h"
 
-#include <cmath>
 #include <cstring>
 #include <memory>
 
@@ -9,6 +8,9 @@
 
 namespace cuboid::scan {
 namespace {
+
+// Rounds halves to even, by a sum that has no room for a fraction. std::llrint would be a call.
+int64_t Nearest(double position) { return static_cast<int64_t>(position + 0x1p52 - 0x1p52); }
 
 class WarpOperator final : public Operator {
  public:
@@ -43,14 +45,24 @@ class WarpOperator final : public Operator {
     const Planes& input = arguments.inputs[0];
     ForEachRow(arguments.team, output(), arguments.planes, [&](int64_t plane, int64_t row, int) {
       std::byte* to = arguments.output.at<std::byte>(plane) + row * width * voxel;
+      int64_t source_plane = 0;
+      const std::byte* source = input.at<std::byte>(0);
       for (int64_t column = 0; column < width; ++column, to += voxel) {
         std::array<double, 3> at;
         for (int a = 0; a < 3; ++a) at[a] = Position(a, plane, row, column);
         if (warp_.linear) {
           Interpolate(input, at, reinterpret_cast<float*>(to));
         } else {
-          const int64_t index = std::llrint(at[1]) * input_.shape[3] + std::llrint(at[2]);
-          std::memcpy(to, input.at<std::byte>(std::llrint(at[0])) + index * voxel, voxel);
+          const int64_t index = Nearest(at[1]) * input_.shape[3] + Nearest(at[2]);
+          if (Nearest(at[0]) != source_plane) {
+            source_plane = Nearest(at[0]);
+            source = input.at<std::byte>(source_plane);
+          }
+          if (voxel == 1) {
+            *to = source[index];
+          } else {
+            std::memcpy(to, source + index * voxel, voxel);
+          }
         }
       }
     });

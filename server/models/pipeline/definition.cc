@@ -19,6 +19,8 @@ using Pair = std::array<double, 2>;
 
 constexpr int kVersion = 1;
 constexpr size_t kMaxSteps = 1000;
+// Of the inputs of one step, and of its networks.
+constexpr size_t kMaxParts = 256;
 constexpr Range kLabels = {0, scan::kMaxLabel};
 constexpr Range kChannels = {0, scan::kMaxAxisSize - 1};
 
@@ -227,6 +229,7 @@ step::Windows ReadWindows(JsonObject& json) {
   using Blend = SlidingWindowOptions::Blend;
   using Rule = SlidingWindowOptions::Rule;
   step::Windows windows = {ReadNetworks(*json.Needing("networks").List("networks"))};
+  if (windows.networks.size() > kMaxParts) json.Refuse("networks", StrCat("at most ", kMaxParts));
   SlidingWindowOptions& options = windows.options;
   Shape window = *json.Needing("window").Integers("window", {1, scan::kMaxAxisSize});
   if (window.size() == 2) window.insert(window.begin(), 1);
@@ -289,6 +292,7 @@ Step::Action ReadAction(const std::string& kind, JsonObject& json, const Names& 
   if (kind == "argmax") return step::Decide{};
   if (kind == "threshold") return ReadThreshold(json);
   if (kind == "regions") return ReadRegions(json);
+  if (kind == "mask") return scan::FilledMask{};
   if (kind == "relabel") return scan::Relabel{*ReadSome(json.Needing("table"), "table", kLabels)};
   if (kind == "merge") return scan::MergeLabels{};
   if (kind == "largest_components") return ReadLargestComponents(json);
@@ -303,10 +307,20 @@ Step ReadStep(JsonObject& json, ResultId result, Names& names) {
   step.title = StrCat("step ", result, " (", kind, ")");
   if (kind == "join" || kind == "merge") {
     const std::vector<std::string> inputs = *json.Needing("inputs").Texts("inputs");
+    if (inputs.size() > kMaxParts) json.Refuse("inputs", StrCat("at most ", kMaxParts));
     for (const std::string& name : inputs)
       step.inputs.push_back(Resolve(json, "inputs", name, names));
   } else {
     step.inputs = {ReadResult(json, "input", names).value_or(result - 1)};
+  }
+  if (const auto* normalize = std::get_if<step::Normalize>(&step.action)) {
+    if (const std::optional<ResultId> mask = ReadResult(json, "mask", names)) {
+      if (!std::ranges::count(normalize->rules, IntensityRule::Voxels::kMasked,
+                              &IntensityRule::voxels)) {
+        json.Refuse("mask", "left out unless a rule's voxels are filled");
+      }
+      step.inputs.push_back(*mask);
+    }
   }
   const std::optional<std::string> name = json.Text("name");
   if (name && !names.emplace(*name, result).second) json.Refuse("name", "one that is not taken");

@@ -63,6 +63,7 @@ struct Restore {
   std::vector<float> fill;
   Interpolating how;
 };
+// A second input, if there is one, takes the place of the filled mask.
 struct Normalize {
   std::vector<scan::IntensityRule> rules;
   // Whether the one rule is for every channel, and whether it then measures them as one.
@@ -98,7 +99,7 @@ struct Step {
   using Action =
       std::variant<step::Orient, step::Transpose, step::Crop, step::Resample, step::Restore,
                    step::Normalize, step::Truncate, step::Join, step::Windows, step::Softmax,
-                   step::Sigmoid, step::Decide, scan::Relabel, scan::MergeLabels,
+                   step::Sigmoid, step::Decide, scan::FilledMask, scan::Relabel, scan::MergeLabels,
                    scan::LargestComponents, scan::OneHot>;
 
   // Such as "step 3 (resample)", for messages and profiles.

@@ -46,10 +46,12 @@ double SpacingOf(const Vector3d& axis) {
   return static_cast<float>(std::abs(decimal - length) < 2e-7 * length ? decimal : length);
 }
 
-// Rounds halves to even.
-int64_t RoundedSize(double size, int axis) {
-  Require(size <= scan::kMaxAxisSize, "axis ", axis, " would have ", size, " voxels, and at most ",
-          scan::kMaxAxisSize, " are supported; is the scan's affine in millimetres?");
+// Rounds halves to even. A plan keeps a table for each axis, which a tiny scan must not make large.
+int64_t RoundedSize(double size, const Grid& from, int axis) {
+  const int64_t most = std::clamp<int64_t>(64 * from.size[axis], 1024, scan::kMaxAxisSize);
+  Require(size <= static_cast<double>(most), "axis ", axis, " would go from ", from.size[axis],
+          " to ", size, " voxels, and at most ", most,
+          " are supported; is the scan's affine in millimetres?");
   return std::max<int64_t>(std::llrint(size), 1);
 }
 
@@ -57,7 +59,7 @@ void Stretch(const Grid& from, Alignment alignment, Grid& to) {
   Vector3d steps;
   for (int a = 0; a < 3; ++a) {
     const auto inputs = static_cast<double>(from.size[a]);
-    to.size[a] = RoundedSize(from.spacing[a] / to.spacing[a] * inputs, a);
+    to.size[a] = RoundedSize(from.spacing[a] / to.spacing[a] * inputs, from, a);
     const auto outputs = static_cast<double>(to.size[a]);
     const bool by_centers = alignment == Alignment::kCenters && inputs > 1 && outputs > 1;
     steps[a] = by_centers ? (inputs - 1) / (outputs - 1) : inputs / outputs;
@@ -105,7 +107,9 @@ void Enclose(const Grid& from, const step::Resample& resample, Grid& to) {
   }
   const Eigen::Matrix<double, 3, 8> placed = new_axes.partialPivLu().solve(axes) * corners;
   const Vector3d lowest = placed.rowwise().minCoeff();
-  for (int a = 0; a < 3; ++a) to.size[a] = RoundedSize(placed.row(a).maxCoeff() - lowest[a] + 1, a);
+  for (int a = 0; a < 3; ++a) {
+    to.size[a] = RoundedSize(placed.row(a).maxCoeff() - lowest[a] + 1, from, a);
+  }
   Vector3d shift = (axes * SizeOf(from) - new_axes * SizeOf(to)) / 2;
   for (int c = 7; c >= 0; --c) {
     if ((placed.col(c) - lowest).maxCoeff() <= 1e-8) shift = axes * corners.col(c);
@@ -198,10 +202,8 @@ Affine IndexMap(const Grid& from, const Grid& to) {
                     axes.solve(OriginOf(to.affine) - OriginOf(from.affine)));
 }
 
-std::optional<scan::Sampling> SamplingBetween(const Grid& from, const Grid& to,
-                                              Alignment alignment) {
-  // An affine that was stored as FP32 has a little shear. This much, in voxels, is ignored.
-  constexpr double kNegligible = 2e-4;
+std::optional<scan::Sampling> SamplingBetween(const Grid& from, const Grid& to, Alignment alignment,
+                                              double negligible) {
   scan::Sampling sampling;
   for (int a = 0; a < 3; ++a) sampling[a] = {from.size[a], to.size[a], alignment};
   if (alignment != Alignment::kOrigin || IsNearlyUnchanged(from, to)) return sampling;
@@ -212,7 +214,7 @@ std::optional<scan::Sampling> SamplingBetween(const Grid& from, const Grid& to,
     sampling[a].offset = map[a][3];
     for (const int other : {(a + 1) % 3, (a + 2) % 3}) {
       const double drift = map[a][other] * static_cast<double>(to.size[other] - 1);
-      if (std::abs(drift) > kNegligible) return std::nullopt;
+      if (std::abs(drift) > negligible) return std::nullopt;
       sampling[a].offset += drift / 2;
     }
   }

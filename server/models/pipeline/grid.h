@@ -44,9 +44,9 @@ scan::Reframe TurnTowards(const Grid& grid, const std::array<Direction, 3>& dire
 // From an index of `to` to its place among the voxels of `from`.
 scan::Affine IndexMap(const Grid& from, const Grid& to);
 // How each axis of `to` samples the same axis of `from`, linearly. Nothing if they are not
-// parallel.
+// parallel, to within `negligible` voxels from one end of the volume to the other.
 std::optional<scan::Sampling> SamplingBetween(const Grid& from, const Grid& to,
-                                              scan::Alignment alignment);
+                                              scan::Alignment alignment, double negligible);
 
 // The axis across thick slices, by nnU-Net's rule.
 std::optional<int> ThickAxis(const Grid& from, const Grid& to, double ratio);

@@ -6,6 +6,7 @@
 #include "kernels/ops/elementwise/cast.h"
 #include "kernels/ops/normalize/softmax.h"
 #include "kernels/ops/scan/foreground.h"
+#include "kernels/ops/scan/labels.h"
 #include "kernels/ops/scan/ranges.h"
 #include "kernels/ops/scan/resample.h"
 #include "kernels/ops/scan/resample_exactly.h"
@@ -108,11 +109,16 @@ ValueId AddResampleLabels(Graph& graph, ValueId labels, const Sampling& sampling
 }
 
 ValueId AddNormalize(Graph& graph, ValueId values, const std::vector<scan::IntensityRule>& rules,
-                     bool joint) {
+                     bool joint, std::optional<ValueId> mask) {
   using scan::IntensityRule;
   std::vector<ValueId> inputs = {values};
   if (std::ranges::count(rules, IntensityRule::Voxels::kMasked, &IntensityRule::voxels) > 0) {
-    inputs.push_back(graph.Add(scan::FilledMask{}, {values}));
+    if (mask && graph.spec(*mask).type != DataType::kUint8) {
+      Shape table(scan::kMaxLabel + 1, 1);
+      table[0] = 0;
+      mask = graph.Add(scan::Relabel{table}, {*mask});
+    }
+    inputs.push_back(mask ? *mask : graph.Add(scan::FilledMask{}, {values}));
   }
   if (std::ranges::any_of(rules, &IntensityRule::is_measured)) {
     const ValueId measured = graph.Add(scan::MeasureIntensity{rules, joint}, inputs);

@@ -26,8 +26,9 @@ ValueId AddResample(Graph& graph, ValueId values, const scan::Sampling& sampling
                     std::optional<Clipping> clipping = std::nullopt);
 ValueId AddResampleLabels(Graph& graph, ValueId labels, const scan::Sampling& sampling);
 
+// `mask` is labels, for the rules that are masked. Without it they get the FilledMask.
 ValueId AddNormalize(Graph& graph, ValueId values, const std::vector<scan::IntensityRule>& rules,
-                     bool joint);
+                     bool joint, std::optional<ValueId> mask);
 ValueId AddTruncate(Graph& graph, ValueId values);
 
 // Decides as early as it can, so that only classes are moved to the scan's grid.

@@ -73,7 +73,9 @@ class StepAdder {
   Result operator()(const step::Normalize& normalize) const {
     std::vector<scan::IntensityRule> rules = normalize.rules;
     if (normalize.shared) rules.resize(channels(), normalize.rules[0]);
-    return WithValues(AddNormalize(graph_, values(), rules, normalize.joint));
+    std::optional<ValueId> mask;
+    if (step_.inputs.size() > 1) mask = Input(1, /*is_labels=*/true);
+    return WithValues(AddNormalize(graph_, values(), rules, normalize.joint, mask));
   }
 
   Result operator()(const step::Truncate& truncate) const {
@@ -87,7 +89,10 @@ class StepAdder {
   Result operator()(const step::Join& /*join*/) const {
     std::vector<ValueId> parts = AllInputs(/*are_labels=*/false);
     for (ValueId& part : parts) part = AsFloats(graph_, part);
-    return WithValues(graph_.AddConcat(parts));
+    const ValueId joined = graph_.AddConcat(parts);
+    Require(graph_.spec(joined).shape[4] <= scan::kMaxAxisSize, "it makes more than ",
+            scan::kMaxAxisSize, " channels");
+    return WithValues(joined);
   }
 
   Result operator()(const step::Windows& windows) const {
@@ -124,6 +129,10 @@ class StepAdder {
     return WithLabels(decide.labels ? graph_.Add(*decide.labels, {classes}) : classes);
   }
 
+  Result operator()(const scan::FilledMask& mask) const {
+    return WithLabels(graph_.Add(mask, {values()}));
+  }
+
   Result operator()(const scan::Relabel& relabel) const {
     return WithLabels(graph_.Add(relabel, AllInputs(/*are_labels=*/true)));
   }
@@ -141,21 +150,22 @@ class StepAdder {
   }
 
  private:
+  ValueId Input(size_t index, bool is_labels) const {
+    const Result& input = context_.results[step_.inputs[index]];
+    Require(input.is_labels == is_labels,
+            is_labels ? "it takes labels, but has values; argmax, threshold and regions make labels"
+                      : "it takes values, but has labels; one_hot makes values");
+    Require(Agree(*input.grid, *input_.grid), "its inputs lie on different grids");
+    return input.value;
+  }
+
   std::vector<ValueId> AllInputs(bool are_labels) const {
     std::vector<ValueId> inputs;
-    for (const ResultId id : step_.inputs) {
-      const Result& input = context_.results[id];
-      Require(input.is_labels == are_labels,
-              are_labels
-                  ? "it takes labels, but has values; argmax, threshold and regions make labels"
-                  : "it takes values, but has labels; one_hot makes values");
-      Require(Agree(*input.grid, *input_.grid), "its inputs lie on different grids");
-      inputs.push_back(input.value);
-    }
+    for (size_t i = 0; i < step_.inputs.size(); ++i) inputs.push_back(Input(i, are_labels));
     return inputs;
   }
 
-  ValueId values() const { return AllInputs(/*are_labels=*/false)[0]; }
+  ValueId values() const { return Input(0, /*is_labels=*/false); }
   int64_t channels() const { return graph_.spec(input_.value).shape[4]; }
 
   Result WithValues(ValueId value) const { return {value, input_.grid, false}; }
@@ -183,9 +193,13 @@ class StepAdder {
         input.is_labels ? Interpolation::kNearest : Interpolation::kLinear);
     Require(!input.is_labels || interpolation != Interpolation::kCubic,
             "labels cannot be resampled by cubic interpolation");
-    std::optional<scan::Sampling> sampling = SamplingBetween(*input.grid, *grid, alignment);
     const std::optional<int> thick =
         how.thick_ratio ? ThickAxis(*input.grid, *grid, *how.thick_ratio) : std::nullopt;
+    // An affine that was stored as FP32 has a little shear. That changes no interpolated value, but
+    // it decides which of two equally near voxels is the nearest.
+    const double negligible = interpolation == Interpolation::kNearest && !thick ? 1e-11 : 2e-4;
+    std::optional<scan::Sampling> sampling =
+        SamplingBetween(*input.grid, *grid, alignment, negligible);
     if (!sampling) {
       const bool linear = interpolation == Interpolation::kLinear;
       Require(!thick && interpolation != Interpolation::kCubic && !(linear && input.is_labels),

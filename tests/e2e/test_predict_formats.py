@@ -273,6 +273,8 @@ def test_a_folder_of_tiff_slices_with_its_spacing_given(model, expected, tmp_pat
     words = "-m", model, "-i", tmp_path / "slices", "-o", tmp_path / "labels.tif"
     assert "unknown" not in predict(*words, "--spacing", 1.5, 1.25, 3)
     assert_same(tifffile.imread(tmp_path / "labels.tif").T, expected(CT, UPRIGHT))
+    (tmp_path / "slices.json").write_text('{"spacing": [3, "n/a", 1]}')
+    assert "slices.json gives no usable spacing" in predict(*words, status=1)
     (tmp_path / "slices/z9.tif").unlink()
     assert "missing" in predict(*words, status=1)
 

@@ -1,5 +1,6 @@
 """All that the command shows on standard error: messages, and a bar with the time left."""
 
+import shutil
 import sys
 import threading
 from typing import Any
@@ -40,7 +41,9 @@ class Bar:
                 mininterval=0.2 if sys.stderr.isatty() else 10,
                 miniters=0,
                 smoothing=0,
-                dynamic_ncols=True,
+                # Left to itself, it draws nothing on a terminal that gives its size as 0.
+                ncols=min(shutil.get_terminal_size().columns or 80, 100) - 1,
+                nrows=20,
             )
 
     def advance(self, case: str, fraction: float) -> None:

@@ -150,4 +150,4 @@ def _room_for(output: TensorInfo, scratch: Any) -> np.ndarray:
 
 def _share_done(progress: Progress) -> float:
     """The upload alone says nothing about the time left."""
-    return progress.fraction if progress.windows_total or progress.received else 0
+    return progress.fraction if progress.windows_done or progress.received else 0

@@ -69,10 +69,20 @@ def _read_slices(folder: Path) -> np.ndarray:
     return voxels[None]
 
 
+def _spacing_beside(path: Path) -> list[float] | None:
+    side_file = path.with_name(re.sub(r"_\d{4}$", "", stem(path)) + ".json")
+    if not side_file.is_file():
+        return None
+    try:
+        spacing = json.loads(side_file.read_bytes()).get("spacing")
+        return None if spacing is None else [float(length) for length in spacing]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"{side_file.name} gives no usable spacing: {error}") from None
+
+
 def read(path: Path, reading: Reading) -> Source:
     voxels, noted = (_read_slices(path), None) if path.is_dir() else _read_stack(path, reading)
-    side_file = path.with_name(re.sub(r"_\d{4}$", "", stem(path)) + ".json")
-    beside = json.loads(side_file.read_bytes()).get("spacing") if side_file.is_file() else None
+    beside = _spacing_beside(path)
     # nnU-Net's reader knows only the side file, so that is what such a model's plans count in.
     spacing = beside if beside or reading.reader == "Tiff3DIO" else noted
     return Source(Scan(list(voxels), upright_affine(spacing, reading)), noted, oriented=False)

@@ -20,6 +20,7 @@ RUN --mount=type=bind,from=build,source=/packages,target=/mnt \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/* \
  && mkdir /models
+COPY deploy/entrypoint /usr/local/bin/
 
 # Every flag of cuboid-server can be set in this way.
 ENV CUBOID_LISTEN=0.0.0.0:8001 CUBOID_MODEL_DIR=/models
@@ -28,4 +29,4 @@ EXPOSE 8001
 USER 65532:65532
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
   CMD cuboid health --server "127.0.0.1:${CUBOID_LISTEN##*:}"
-CMD ["cuboid-server"]
+ENTRYPOINT ["entrypoint"]

@@ -1,5 +1,7 @@
 #include "client/client.h"
 
+#include <grpcpp/generic/generic_stub.h>
+
 #include <exception>
 
 #include "client/receiver.h"
@@ -18,11 +20,11 @@ class Exchange {
       : options_(options), context_(context), uploader_(request), receiver_(options) {}
 
   grpc::Status Run(const std::shared_ptr<grpc::Channel>& channel, Result& result) {
-    const grpc::ByteBuffer header = uploader_.Header();
+    const grpc::ByteBuffer header = uploader_.Header(options_);
     // Corked, the metadata leave with the header and StartCall completes nothing.
     context_.set_initial_metadata_corked(true);
-    stream_ = grpc::TemplatedGenericStub<grpc::ByteBuffer, v1::RunResponse>(channel).PrepareCall(
-        &context_, "/cuboid.v1.Inference/Run", &queue_);
+    stream_ =
+        grpc::GenericStub(channel).PrepareCall(&context_, "/cuboid.v1.Inference/Run", &queue_);
     stream_->StartCall(nullptr);
     Write(header);
     Read();
@@ -51,7 +53,7 @@ class Exchange {
  private:
   void Read() {
     reading_ = true;
-    stream_->Read(&response_, &reading_);
+    stream_->Read(&message_, &reading_);
   }
 
   void Write(const grpc::ByteBuffer& message) {
@@ -66,6 +68,7 @@ class Exchange {
   }
 
   void OnRead() {
+    ParseReply(message_, response_);
     receiver_.Take(response_);
     if (response_.has_acceptance()) {
       CheckReply([&] { uploader_.Follow(response_.acceptance()); });
@@ -92,7 +95,8 @@ class Exchange {
   Uploader uploader_;
   Receiver receiver_;
   grpc::CompletionQueue queue_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, v1::RunResponse>> stream_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  grpc::ByteBuffer message_;
   v1::RunResponse response_;
   int64_t sent_bytes_ = 0;
   // Each flag is also its operation's tag.
@@ -106,7 +110,7 @@ Client::Client(const ClientOptions& options) : connection_(std::make_shared<Conn
 
 Result Client::Run(const Request& request, const RunOptions& options) const {
   Result result;
-  connection_->Call(options.call, [&](grpc::ClientContext& context) {
+  connection_->Retry(options.call, [&](grpc::ClientContext& context) {
     return Exchange(request, options, context).Run(connection_->channel(), result);
   });
   return result;
@@ -114,12 +118,19 @@ Result Client::Run(const Request& request, const RunOptions& options) const {
 
 std::vector<ModelInfo> Client::ListModels(const CallOptions& options) const {
   const auto response = UnaryCall<v1::ListModelsResponse>(
-      *connection_, "/cuboid.v1.Inference/ListModels", v1::ListModelsRequest(), options);
+      *connection_, "/cuboid.v1.Inference/ListModels", Serialize(v1::ListModelsRequest()), options);
   std::vector<ModelInfo> models;
   for (const v1::ModelInfo& model : response.models()) {
-    models.push_back({model.name(), model.version(), model.platform(), model.ready(),
-                      model.reason(), DecodeTensorInfos(model.inputs()),
-                      DecodeTensorInfos(model.outputs())});
+    models.push_back({model.name(),
+                      model.version(),
+                      model.platform(),
+                      model.ready(),
+                      model.reason(),
+                      DecodeTensorInfos(model.inputs()),
+                      DecodeTensorInfos(model.outputs()),
+                      {model.channel_names().begin(), model.channel_names().end()},
+                      {model.label_names().begin(), model.label_names().end()},
+                      model.channels_last()});
   }
   return models;
 }

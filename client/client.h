@@ -20,6 +20,7 @@ namespace cuboid::client {
 
 struct ClientOptions {
   // HOST:PORT, or several with commas between. Calls take turns among all their addresses.
+  // Or unix:PATH, for a Unix socket.
   std::string server = "127.0.0.1:8001";
   // TLS with the system's authorities. Any of the four settings below turns TLS on as well.
   bool tls = false;
@@ -72,6 +73,39 @@ struct Progress {
   int64_t output_bytes = 0;
 };
 
+// Element i along an output's `axis` lies at `start + i * step` along the main input's
+// `input_axis`, in the input's elements, with 0 at the centre of its first.
+struct GridAxis {
+  int axis = 0;
+  int input_axis = 0;
+  double start = 0;
+  double step = 1;
+};
+
+// The work of one node of a model, with whatever was fused into it.
+struct NodeProfile {
+  // One stretch of that work. Times count from the start of the first node.
+  struct Step {
+    std::chrono::nanoseconds start{0};
+    std::chrono::nanoseconds duration{0};
+  };
+
+  // As in the model's file.
+  std::string name;
+  // Such as "Conv".
+  std::string kind;
+  // The kernel that was chosen. Empty where the kind has only one.
+  std::string algorithm;
+  // Of its result, as the engine holds it: volumes are [N, D, H, W, C].
+  Shape shape;
+  std::chrono::nanoseconds time{0};
+  // What the plain algorithm would need. Zero for a node that mostly moves data.
+  double flops = 0;
+  // A long run lists only its earliest.
+  std::vector<Step> steps;
+};
+
+// Limits on one call to the server, of any method.
 struct CallOptions {
   // For the whole call, retries included.
   std::optional<std::chrono::milliseconds> timeout;
@@ -89,6 +123,13 @@ struct RunOptions {
   // A box of outputs[output], row-major and valid during the callback. Results are then not kept.
   std::function<void(size_t output, const Box& box, const std::byte* data)> on_chunk;
   std::function<void(const Progress&)> on_progress;
+  // For a request that runs in sliding windows. Flips and folds count, and the total may fall.
+  std::function<void(int64_t done, int64_t total)> on_windows;
+  // Where an output lies on the main input: the one named "input", or else the largest. Comes just
+  // before on_accept, for each output. The grid is empty if the server cannot tell.
+  std::function<void(size_t output, const std::vector<GridAxis>& grid)> on_grid;
+  // Asks for Result::profile.
+  bool profile = false;
 };
 
 struct Result {
@@ -97,12 +138,14 @@ struct Result {
   std::string version;
   std::chrono::microseconds queue_time{0};
   std::chrono::microseconds compute_time{0};
+  // The nodes, in the order in which they first ran.
+  std::vector<NodeProfile> profile;
 };
 
 struct ModelInfo {
   std::string name;
   std::string version;
-  // "builtin" or "onnx".
+  // "builtin", "onnx" or "pipeline".
   std::string platform;
   bool ready = false;
   // Why the model is not ready, or why its last reload failed.
@@ -110,6 +153,11 @@ struct ModelInfo {
   // In these shapes, -1 stands for any size.
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
+  // For a pipeline: what each input channel holds, and what each label stands for.
+  std::vector<std::string> channel_names;
+  std::map<uint32_t, std::string> label_names;
+  // Whether its volumes are [N, D, H, W, C], as Keras exports them, not [N, C, D, H, W].
+  bool channels_last = false;
 };
 
 class Connection;

@@ -53,7 +53,9 @@ Connection::Connection(ClientOptions options) : options_(std::move(options)) {
                       [](char c) { return c >= ' ' && c <= '~'; }),
           "a token may hold only printable ASCII");
   const std::vector<Address> addresses = ParseAddresses(options_.server);
-  const std::string first = StrCat(addresses[0].host, ":", addresses[0].port);
+  const std::string first = addresses[0].socket_path.empty()
+                                ? StrCat(addresses[0].host, ":", addresses[0].port)
+                                : "localhost";
 
   grpc::ChannelArguments arguments;
   // Watching health takes a draining server out of the rotation while its port is still open.
@@ -63,23 +65,23 @@ Connection::Connection(ClientOptions options) : options_(std::move(options)) {
                       options_.tls_server_name.empty() ? first : options_.tls_server_name);
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // Call() starts over by itself, so gRPC need not keep copies of what was sent.
+  // Retry() starts over by itself, so gRPC need not keep copies of what was sent.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
+  // By default a name is looked up at most every 30 s, and calls fail while its pods have moved.
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 250);
   // Notices a machine that vanished without closing its connections.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   if (addresses.size() > 1 || IsLoopback(addresses[0])) {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   }
-  channel_ =
-      grpc::CreateCustomChannel(addresses.size() > 1 ? NumericTarget(addresses) : "dns:///" + first,
-                                Credentials(options_), arguments);
+  channel_ = grpc::CreateCustomChannel(GrpcTarget(addresses), Credentials(options_), arguments);
 }
 
-void Connection::Call(const CallOptions& options,
-                      const std::function<grpc::Status(grpc::ClientContext&)>& attempt) const {
+void Connection::Retry(const CallOptions& options,
+                       const std::function<grpc::Status(grpc::ClientContext&)>& attempt) const {
   constexpr milliseconds kForever = std::chrono::years(100);
   const auto deadline = options.timeout && *options.timeout < kForever
                             ? system_clock::now() + *options.timeout

@@ -19,8 +19,8 @@ class Connection {
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
   // Calls `attempt` with a fresh context, again if the server went away, and throws its failure.
-  void Call(const CallOptions& options,
-            const std::function<grpc::Status(grpc::ClientContext&)>& attempt) const;
+  void Retry(const CallOptions& options,
+             const std::function<grpc::Status(grpc::ClientContext&)>& attempt) const;
 
  private:
   ClientOptions options_;

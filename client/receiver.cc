@@ -1,6 +1,7 @@
 #include "client/receiver.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "client/box_copy.h"
@@ -28,6 +29,37 @@ uint64_t Fingerprint(const Box& box) {
   return product;
 }
 
+std::vector<GridAxis> DecodeGrid(const v1::TensorInfo& output) {
+  std::vector<GridAxis> grid;
+  for (const v1::GridAxis& entry : output.grid()) {
+    const auto axis = static_cast<int>(entry.axis());
+    const auto repeats = [&](const GridAxis& earlier) { return earlier.axis == axis; };
+    Require(axis >= 0 && axis < output.shape_size() && entry.input_axis() < kMaxRank &&
+                std::none_of(grid.begin(), grid.end(), repeats) && std::isfinite(entry.start()) &&
+                std::isfinite(entry.step()),
+            "the grid of '", output.name(), "' makes no sense on axis ", entry.axis());
+    grid.push_back({axis, static_cast<int>(entry.input_axis()), entry.start(), entry.step()});
+  }
+  return grid;
+}
+
+NodeProfile DecodeProfile(const v1::NodeProfile& node) {
+  using std::chrono::nanoseconds;
+  NodeProfile decoded{.name = node.name(),
+                      .kind = node.kind(),
+                      .algorithm = node.algorithm(),
+                      .shape = {node.shape().begin(), node.shape().end()},
+                      .time = nanoseconds(node.compute_ns()),
+                      .flops = node.flops()};
+  Require(node.step_start_ns_size() == node.step_duration_ns_size(), "the steps of the node '",
+          node.name(), "' have more starts than durations, or fewer");
+  for (int i = 0; i < node.step_start_ns_size(); ++i) {
+    decoded.steps.push_back(
+        {nanoseconds(node.step_start_ns(i)), nanoseconds(node.step_duration_ns(i))});
+  }
+  return decoded;
+}
+
 }  // namespace
 
 std::vector<TensorInfo> DecodeTensorInfos(
@@ -51,10 +83,16 @@ void Receiver::Take(const v1::RunResponse& response) {
   });
   if (response.has_acceptance()) Accept(response.acceptance());
   for (const v1::Chunk& chunk : response.chunks()) Deliver(chunk);
+  if (response.has_progress() && options_.on_windows) {
+    options_.on_windows(response.progress().windows_done(), response.progress().windows_total());
+  }
   if (response.has_summary()) {
     summarized_ = true;
     result_.queue_time = std::chrono::microseconds(response.summary().queue_us());
     result_.compute_time = std::chrono::microseconds(response.summary().compute_us());
+    for (const v1::NodeProfile& node : response.summary().profile()) {
+      result_.profile.push_back(CheckReply([&] { return DecodeProfile(node); }));
+    }
   }
 }
 
@@ -83,6 +121,9 @@ void Receiver::Accept(const v1::Acceptance& acceptance) {
       output.destination = tensor.data();
     }
     outputs_.push_back(std::move(output));
+  }
+  for (int i = 0; options_.on_grid && i < acceptance.outputs_size(); ++i) {
+    options_.on_grid(i, CheckReply([&] { return DecodeGrid(acceptance.outputs(i)); }));
   }
   if (options_.on_accept) options_.on_accept(infos);
 }

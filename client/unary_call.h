@@ -1,8 +1,8 @@
-// A unary call that needs only its messages, and no generated stub.
+// Calls that need only their messages, and no generated stub.
 #pragma once
 
-#include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
+#include <google/protobuf/message_lite.h>
+#include <grpcpp/support/byte_buffer.h>
 
 #include <string>
 
@@ -10,22 +10,19 @@
 
 namespace cuboid::client {
 
-template <typename Response, typename Message>
-Response UnaryCall(const Connection& connection, const std::string& method, const Message& request,
-                   const CallOptions& options) {
+grpc::ByteBuffer Serialize(const google::protobuf::MessageLite& message);
+// Empties `bytes`. Throws DATA_LOSS unless they hold a message of the reply's type.
+void ParseReply(grpc::ByteBuffer& bytes, google::protobuf::MessageLite& reply);
+
+grpc::ByteBuffer UnaryCallOfBytes(const Connection& connection, const std::string& method,
+                                  const grpc::ByteBuffer& request, const CallOptions& options);
+
+template <typename Response>
+Response UnaryCall(const Connection& connection, const std::string& method,
+                   const grpc::ByteBuffer& request, const CallOptions& options) {
+  grpc::ByteBuffer bytes = UnaryCallOfBytes(connection, method, request, options);
   Response response;
-  connection.Call(options, [&](grpc::ClientContext& context) {
-    grpc::CompletionQueue queue;
-    const auto call = grpc::TemplatedGenericStub<Message, Response>(connection.channel())
-                          .PrepareUnaryCall(&context, method, request, &queue);
-    call->StartCall();
-    grpc::Status status;
-    call->Finish(&response, &status, &status);
-    void* tag = nullptr;
-    bool ok = false;
-    queue.Next(&tag, &ok);
-    return status;
-  });
+  ParseReply(bytes, response);
   return response;
 }
 

@@ -8,12 +8,10 @@
 #include <utility>
 
 #include "client/box_copy.h"
+#include "client/unary_call.h"
 
 namespace cuboid::client {
 namespace {
-
-// Riding in the header saves a round trip, but the bytes are wasted if the request is refused.
-constexpr int64_t kHeaderBytes = kChunkBytes / 2;
 
 void ReadBox(const Input& input, const Box& box, std::byte* out) {
   if (input.read) return input.read(box, out);
@@ -42,13 +40,15 @@ Uploader::Uploader(const Request& request) : request_(request) {
   }
 }
 
-grpc::ByteBuffer Uploader::Header() {
+grpc::ByteBuffer Uploader::Header(const RunOptions& options) {
   v1::RunRequest message;
   v1::RunHeader& header = *message.mutable_header();
   header.set_model(request_.model);
   header.set_version(request_.version);
   header.set_id(request_.id);
   header.set_follows_upload_order(true);
+  header.set_profile(options.profile);
+  header.set_report_progress(static_cast<bool>(options.on_windows));
   header.mutable_outputs()->Assign(request_.outputs.begin(), request_.outputs.end());
   for (const auto& [key, value] : request_.parameters) {
     (*header.mutable_parameters())[key].set_text(value);
@@ -62,18 +62,17 @@ grpc::ByteBuffer Uploader::Header() {
     entry.set_type(static_cast<v1::DataType>(spec.type));
     entry.mutable_shape()->Assign(spec.shape.begin(), spec.shape.end());
   }
-  // Smallest first, because a tensor that decides a shape has to ride here.
+  // Riding here saves a round trip. Smallest first, because a tensor that decides a shape has to.
   std::sort(by_size.begin(), by_size.end());
   for (const auto& [bytes, index] : by_size) {
-    if (bytes == 0 || encoded_bytes_ + bytes > kHeaderBytes) continue;
+    if (bytes == 0 || encoded_bytes_ + bytes > kChunkBytes) continue;
     const Input& input = request_.inputs[index];
     std::string& data = *header.mutable_inputs(index)->mutable_data();
     data.resize(bytes);
     ReadBox(input, WholeBox(input.tensor.spec.shape), reinterpret_cast<std::byte*>(data.data()));
     encoded_bytes_ += bytes;
   }
-  const grpc::Slice slice(message.SerializeAsString());
-  return {&slice, 1};
+  return Serialize(message);
 }
 
 void Uploader::Follow(const v1::Acceptance& acceptance) {

@@ -18,7 +18,7 @@ class Uploader {
   explicit Uploader(const Request& request);
 
   // The first message. Small inputs ride in it.
-  grpc::ByteBuffer Header();
+  grpc::ByteBuffer Header(const RunOptions& options);
   // Takes the boxes and their order from the server.
   void Follow(const v1::Acceptance& acceptance);
   bool has_chunk() const { return !uploads_.empty(); }

@@ -28,7 +28,10 @@ cuboid_test(sliding_window_test SOURCES kernels/graph/sliding_window_test.cc ker
   LIBRARIES cuboid_test_support)
 cuboid_test(api_test SOURCES kernels/api/*.cc LIBRARIES cuboid_kernels cuboid_test_support)
 if(CUBOID_SERVICE)
-  cuboid_test(client_test SOURCES client/*.cc LIBRARIES cuboid_load cuboid_v1_grpc)
+  cuboid_test(client_test SOURCES client/client_test.cc client/files_and_load_test.cc
+    LIBRARIES cuboid_load cuboid_v1_grpc)
+  cuboid_test(resolution_test SOURCES client/resolution_test.cc
+    LIBRARIES cuboid_client cuboid_v1_grpc)
   cuboid_test(builtin_test SOURCES server/models/builtin_test.cc
     LIBRARIES cuboid_models cuboid_test_support)
   cuboid_test(repository_test SOURCES server/models/repository_test.cc

@@ -1,10 +1,11 @@
 // The subcommands, apart from their flags. Each throws cuboid::Error.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "client/cli/job.h"
+#include "client/cli/prepared_request.h"
 #include "client/client.h"
 #include "client/load/generator.h"
 #include "client/load/report.h"
@@ -17,15 +18,17 @@ struct ServerOptions {
 };
 
 struct RunCommand {
-  JobOptions job;
+  RequestOptions request;
   std::string input;
   std::vector<std::string> outputs;  // FILE or NAME=FILE
   std::string preview;
+  bool profile = false;
+  std::string trace;
   bool quiet = false;
 };
 
 struct LoadCommand {
-  JobOptions job;
+  RequestOptions request;
   std::string input;
   std::vector<std::string> shapes;  // SHAPE or NAME=SHAPE
   std::string api = "stream";
@@ -50,9 +53,12 @@ void CheckUsage(const RunCommand& command);
 void CheckUsage(const LoadCommand& command);
 
 void Run(const ServerOptions& server, const RunCommand& command);
+// command.request.model is the path of an ONNX file or of a pipeline's folder.
+void RunOnPrivateServer(const CallOptions& call, RunCommand command);
 void ChangeModels(const ServerOptions& server, const ModelsCommand& command);
 void PrintModels(const ServerOptions& server);
 void CheckHealth(const ServerOptions& server);
+std::optional<ServerFacts> AskServerFacts(const ServerOptions& server);
 // Returns whether every threshold was met.
 bool Load(const ServerOptions& server, const LoadCommand& command);
 

@@ -41,9 +41,9 @@ Shape DefaultShape(const TensorInfo& declared) {
 }
 
 // 3x3x3, with as many channels out as in.
-Shape FittingFilter(const Job& job) {
-  const Parameters& parameters = job.parameters();
-  const Shape& input = job.main().volume.array.shape;
+Shape FittingFilter(const PreparedRequest& prepared) {
+  const Parameters& parameters = prepared.parameters();
+  const Shape& input = prepared.main().volume.array.shape;
   const Layout layout(parameters.data_format(), 3);
   if (input.empty()) return {};
   const int64_t channels =
@@ -51,22 +51,23 @@ Shape FittingFilter(const Job& job) {
   const Shape groups = parameters.Integers("groups");
   const int64_t share =
       groups.size() == 1 && groups[0] > 0 ? CeilDiv(channels, groups[0]) : channels;
-  const bool forward = job.Is("conv3d");
+  const bool forward = prepared.Is("conv3d");
   return Layout(parameters.filter_format(), 3)
       .ShapeOf({forward ? channels : share, {3, 3, 3}, forward ? share : channels}, 4);
 }
 
 Request MakeRequest(const LoadCommand& command, const ModelInfo& model, std::mt19937& random) {
   const bool builtin = model.platform == "builtin";
-  std::map<std::string, Volume> volumes = ReadNamedInputs(command.job);
+  std::map<std::string, Volume> volumes = ReadNamedInputs(command.request);
   Require(!model.inputs.empty(), model.name, " has no inputs");
   const std::string& main_name = model.inputs[0].name;
   if (!command.input.empty()) {
-    Require(volumes.emplace(main_name, ReadVolume(command.input, command.job.reverse_axes)).second,
-            "the input ", main_name, " is given twice");
+    Require(
+        volumes.emplace(main_name, ReadVolume(command.input, command.request.reverse_axes)).second,
+        "the input ", main_name, " is given twice");
   }
   const auto generate = [&](const std::string& name, const Shape& shape) {
-    DataType type = command.job.type.value_or(DataType::kFp32);
+    DataType type = command.request.type.value_or(DataType::kFp32);
     for (const TensorInfo& input : model.inputs) {
       if (!builtin && input.name == name) type = input.spec.type;
     }
@@ -77,7 +78,7 @@ Request MakeRequest(const LoadCommand& command, const ModelInfo& model, std::mt1
     generate(name.empty() ? main_name : name, shape);
   }
   if (builtin && !volumes.contains(main_name)) {
-    const Layout layout(Parameters(command.job.parameters).data_format(), 3);
+    const Layout layout(Parameters(command.request.parameters).data_format(), 3);
     const int64_t batch = model.name == "batch_to_space" ? 8 : 1;
     generate(main_name, layout.ShapeOf({batch, {32, 32, 32}, 16}, 4));
   }
@@ -86,26 +87,26 @@ Request MakeRequest(const LoadCommand& command, const ModelInfo& model, std::mt1
   }
 
   Volume main = std::move(volumes.extract(main_name).mapped());
-  Job job(command.job, model, std::move(main), volumes);
-  if (job.is_convolution() && !volumes.contains("filter")) {
-    job.AddInput("filter", RandomVolume({DataType::kFp32, FittingFilter(job)}, random));
+  PreparedRequest prepared(command.request, model, std::move(main), volumes);
+  if (prepared.is_convolution() && !volumes.contains("filter")) {
+    prepared.AddInput("filter", RandomVolume({DataType::kFp32, FittingFilter(prepared)}, random));
   }
-  return job.request();
+  return prepared.request();
 }
 
 Stage RunWithProgress(const Workload& workload, const Schedule& schedule) {
   Tally tally;
   const auto start = std::chrono::steady_clock::now();
   const StatusLine line([&] {
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    const double measured = elapsed.count() - schedule.warmup_seconds;
+    const double measured = SecondsSince(start) - schedule.warmup_seconds;
     if (measured <= 0) return Label(schedule) + ": warming up";
     return fmt::format("{}: {} of {}  {} ok, {} failed  {:.1f} per second", Label(schedule),
                        FormatSeconds(measured), FormatSeconds(schedule.seconds), tally.ok.load(),
                        tally.failed.load(), static_cast<double>(tally.ok) / measured);
   });
   return RunStage(
-      schedule, [&](int64_t number) { return workload.Call(number); }, Interruption(), tally);
+      schedule, [&](int64_t number) { return workload.TimeOneCall(number); }, Interruption(),
+      tally);
 }
 
 }  // namespace
@@ -116,12 +117,13 @@ bool Load(const ServerOptions& server, const LoadCommand& command) {
   if (!command.json.empty()) json.emplace(command.json);
   if (!command.report.empty()) html.emplace(command.report);
 
-  const ModelInfo model = FindModel(Client(server.client), command.job, server.call);
+  const ModelInfo model = FindModel(Client(server.client), command.request, server.call);
   Workload workload(server.client, server.call, command.api == "oip" ? Api::kOip : Api::kStream,
                     command.connections, command.check);
   std::mt19937 random;  // Unseeded, so that every run sends the same inputs.
   Report report{.model = model.name,
                 .server = server.client.server,
+                .server_facts = AskServerFacts(server),
                 .api = command.api,
                 .connections = command.connections,
                 .checked = command.check};
@@ -144,13 +146,15 @@ bool Load(const ServerOptions& server, const LoadCommand& command) {
     if (!open) schedule.concurrency = command.concurrencies[i];
     report.stages.push_back(Summarize(RunWithProgress(workload, schedule)));
   }
+  report.has_thresholds = command.thresholds.any();
   report.failures = Judge(report.stages, command.thresholds);
 
   if (json) json->Append(ToJson(report));
   if (html) html->Append(ToHtml(report));
   if (json) json->Commit();
   if (html) html->Commit();
-  fmt::print("{}\n\n{}", Printable(Headline(report)), FormatTable(ToTable(report), 1));
+  fmt::print("{}\n{}\n\n{}", Printable(Headline(report)), Printable(DescribeServer(report)),
+             FormatTable(ToTable(report), 1));
   for (const Summary& stage : report.stages) {
     for (const auto& [status, message] : stage.first_messages) {
       fmt::print("{}: {} x {}: {}\n", Label(stage.schedule), stage.counts.at(status), status,

@@ -9,7 +9,9 @@
 #include <iostream>
 #include <sstream>
 
+#include "client/address.h"
 #include "client/cli/commands.h"
+#include "client/cli/private_server.h"
 #include "client/cli/terminal.h"
 
 namespace cuboid::client {
@@ -23,7 +25,20 @@ constexpr const char* kRunExamples = R"(Examples:
   cuboid run conv3d t1.nii.gz --input filter=blur.npy -o blurred.nii.gz
   cuboid run max_pool3d ct.npy -p window=2 -o half.npy --preview half.png
   cuboid run transpose clip.npy -p perm=3,0,1,2 -o planar.npy
-  cuboid run brain t1.nii.gz --normalize minmax -p argmax=true -o labels.nii.gz)";
+  cuboid run brain t1.nii.gz --normalize minmax -p argmax=true -o labels.nii.gz
+  cuboid run liver_pipeline ct.nii.gz -o labels.nii.gz --preview labels.png
+  cuboid run unet.onnx ct.nii.gz -p window=96,96,96 -p argmax=true -o labels.nii.gz)";
+
+constexpr const char* kModelParameters = R"(Parameters of a model, each given as -p KEY=VALUE:
+  argmax=true          Save the index of the best channel in place of the scores
+  window=96,96,96      Run in sliding windows of this size, for a volume of any size
+  overlap=0.25         The share of a window that its neighbour covers too
+  blend=gaussian       Weigh a window's centre more than its edges (default: constant)
+  window_rule=nnunet   Place and weigh the windows as nnU-Net does (default: monai)
+  mirror=true          Average over flips
+A pipeline has these built in. Operators have parameters of their own, such as strides and padding.
+
+)";
 
 constexpr const char* kLoadExamples = R"(Examples:
   cuboid load conv3d --shape 1,64,64,64,16 --concurrency 1,2,4,8 --report load.html
@@ -67,34 +82,63 @@ std::string FirstToken(const std::string& path) {
   Fail(StatusCode::kInvalidArgument, path, " holds no token");
 }
 
+std::string CheckAddresses(const std::string& text) {
+  try {
+    ParseAddresses(text);
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
 struct ServerFlags {
   ClientOptions client;
   std::string token_file;
   double timeout = 0;
+  // The environment variable that stands in for each flag.
+  std::map<std::string, CLI::Option*> variables;
 
   void AddTo(CLI::App& app) {
     const auto add = [&](const char* name, auto& value, const char* form, const char* help) {
       return app.add_option(name, value, help)->type_name(form)->group("Server");
     };
-    add("--server", client.server, "HOST:PORT", "One address, or several with commas between")
-        ->envname("CUBOID_SERVER")
-        ->capture_default_str();
-    app.add_flag("--tls", client.tls, "Use TLS with the system's authorities")
-        ->envname("CUBOID_TLS")
-        ->group("Server");
-    add("--tls-ca", client.tls_ca, "FILE", "Use TLS and trust this authority")
-        ->envname("CUBOID_TLS_CA");
-    add("--tls-cert", client.tls_cert, "FILE", "This client's certificate, for mutual TLS")
-        ->envname("CUBOID_CLIENT_CERT");
-    add("--tls-key", client.tls_key, "FILE", "Its private key")->envname("CUBOID_CLIENT_KEY");
-    add("--tls-server-name", client.tls_server_name, "NAME", "The name in the server's certificate")
-        ->envname("CUBOID_TLS_SERVER_NAME");
-    add("--token-file", token_file, "FILE", "A file with a bearer token")
-        ->envname("CUBOID_TOKEN_FILE");
+    const auto variable = [&](const char* name, CLI::Option* option) {
+      variables[name] = option->description(StrCat(option->get_description(), " ($", name, ")"));
+    };
+    variable("CUBOID_SERVER",
+             add("--server", client.server, "HOST:PORT", "Or several with commas, or unix:PATH")
+                 ->check(CLI::Validator(CheckAddresses, ""))
+                 ->capture_default_str());
+    variable("CUBOID_TLS",
+             app.add_flag("--tls", client.tls, "Use TLS with the system's authorities")
+                 ->group("Server"));
+    variable("CUBOID_TLS_CA",
+             add("--tls-ca", client.tls_ca, "FILE", "Use TLS and trust this authority"));
+    variable("CUBOID_CLIENT_CERT", add("--tls-cert", client.tls_cert, "FILE",
+                                       "This client's certificate, for mutual TLS"));
+    variable("CUBOID_CLIENT_KEY", add("--tls-key", client.tls_key, "FILE", "Its private key"));
+    variable("CUBOID_TLS_SERVER_NAME", add("--tls-server-name", client.tls_server_name, "NAME",
+                                           "The name in the server's certificate"));
+    variable("CUBOID_TOKEN_FILE",
+             add("--token-file", token_file, "FILE", "A file with a bearer token"));
     Time(add("--timeout", timeout, "", "The deadline of each call"), 1, 1e-3);
     add("--retries", client.retries, "N", "How often a call starts over if its server goes away")
         ->check(Between(0, 1000))
         ->capture_default_str();
+  }
+
+  // Call after parsing. CLI11 can read variables too, but its newer releases skip an invalid one.
+  void ReadEnvironment() const {
+    for (const auto& [name, option] : variables) {
+      const char* value = std::getenv(name.c_str());
+      if (option->count() > 0 || value == nullptr || *value == '\0') continue;
+      try {
+        option->add_result(std::string(value));
+        option->run_callback();
+      } catch (const CLI::ParseError& error) {
+        Fail(StatusCode::kInvalidArgument, "the variable ", name, " is invalid: ", error.what());
+      }
+    }
   }
 
   // A default of 0 sets no deadline.
@@ -120,17 +164,20 @@ void AddChoice(CLI::App& app, const std::string& name, Target& target,
       ->type_name(words.size() > 2 ? "TYPE" : words[0] + "|" + words[1]);
 }
 
-void AddJobFlags(CLI::App& app, JobOptions& job) {
+void AddRequestFlags(CLI::App& app, RequestOptions& request) {
   using enum DataType;
-  app.add_option("NAME", job.model, "A built-in operator or a model")->required()->type_name("");
-  Repeated(app.add_option("-p,--parameter", job.parameters, "A parameter"), "KEY=VALUE");
-  Repeated(app.add_option("--input", job.inputs, "Another input, such as a filter"), "NAME=FILE");
-  AddChoice<Normalization>(app, "--normalize", job.normalization,
+  app.add_option("NAME", request.model, "A built-in operator or a model")
+      ->required()
+      ->type_name("");
+  Repeated(app.add_option("-p,--parameter", request.parameters, "A parameter"), "KEY=VALUE");
+  Repeated(app.add_option("--input", request.inputs, "Another input, such as a filter"),
+           "NAME=FILE");
+  AddChoice<Normalization>(app, "--normalize", request.normalization,
                            {{"minmax", Normalization::kMinMax}, {"zscore", Normalization::kZScore}},
                            "Scale the main input to [0, 1], or to mean 0 and variance 1");
-  AddChoice<bool>(app, "--axes", job.reverse_axes, {{"ijk", false}, {"kji", true}},
+  AddChoice<bool>(app, "--axes", request.reverse_axes, {{"ijk", false}, {"kji", true}},
                   "NIfTI axes as in nibabel and MONAI (ijk), or SimpleITK and nnU-Net");
-  AddChoice<DataType>(app, "--dtype", job.type,
+  AddChoice<DataType>(app, "--dtype", request.type,
                       {{"bool", kBool},
                        {"uint8", kUint8},
                        {"uint16", kUint16},
@@ -148,23 +195,31 @@ void AddJobFlags(CLI::App& app, JobOptions& job) {
                        {"float32", kFp32},
                        {"float64", kFp64}},
                       "Send the main input as this type, such as fp32 or uint8");
-  app.add_option("--model-version", job.version, "A version other than the newest")->type_name("N");
+  app.add_option("--model-version", request.version, "A version other than the newest")
+      ->type_name("N");
 }
 
 void AddRunFlags(CLI::App& app, RunCommand& run) {
-  AddJobFlags(app, run.job);
-  app.add_option("INPUT", run.input, "A .npy, .nii or .nii.gz file")->required()->type_name("");
+  AddRequestFlags(app, run.request);
+  app.get_option("NAME")->description(
+      "An operator or a model of the server; or, needing no server, FILE.onnx or ./PIPELINE");
+  app.add_option("INPUT", run.input, "A .npy, .nii or .nii.gz file, or a .hdr/.img pair")
+      ->required()
+      ->type_name("");
   Repeated(
       app.add_option("-o,--output", run.outputs, "Where to save the result, or a named output"),
       "[NAME=]FILE")
       ->required();
   app.add_option("--preview", run.preview, "Draw the three middle slices")->type_name("FILE.png");
+  app.add_flag("--profile", run.profile, "Print the time that each node of the model took");
+  app.add_option("--trace", run.trace, "Save those times as a Chrome trace")
+      ->type_name("FILE.json");
   app.add_flag("-q,--quiet", run.quiet, "Print only errors");
-  app.footer(kRunExamples);
+  app.footer(StrCat(kModelParameters, kRunExamples));
 }
 
 void AddLoadFlags(CLI::App& app, LoadCommand& load) {
-  AddJobFlags(app, load.job);
+  AddRequestFlags(app, load.request);
   app.add_option("INPUT", load.input, "A file to send in place of random values")->type_name("");
   Repeated(app.add_option("--shape", load.shapes, "The shape of a generated input"),
            "[NAME=]SHAPE");
@@ -242,7 +297,6 @@ int Main(int argc, char** argv) {
   Repeated(models_app->add_option("--load", models.load, "Load or reload it from --model-dir"),
            "NAME");
   Repeated(models_app->add_option("--unload", models.unload, "Stop serving it"), "NAME");
-  // One set each, or the environment would reach it through an idle command and override a flag.
   std::map<CLI::App*, ServerFlags> server;
   for (CLI::App* command : {run_app, models_app, load_app, health_app}) {
     server[command].AddTo(*command);
@@ -253,9 +307,14 @@ int Main(int argc, char** argv) {
               << (chosen.empty() ? "" : chosen[0]->get_name() + " ") << "--help`\n";
     return kBadUsage;
   };
+  bool private_server = false;
   try {
     app.parse(argc, argv);
-    for (CLI::App* command : app.get_subcommands()) CheckUsage(server[command].client);
+    private_server = IsModelPath(run.request.model) && run_app->count("--server") == 0;
+    for (CLI::App* command : app.get_subcommands()) {
+      if (!private_server) server[command].ReadEnvironment();
+      CheckUsage(server[command].client);
+    }
     if (*run_app) CheckUsage(run);
     if (*load_app) CheckUsage(load);
   } catch (const CLI::ParseError& error) {
@@ -264,7 +323,9 @@ int Main(int argc, char** argv) {
     return refuse(error);
   }
 
-  if (*run_app) {
+  if (private_server) {
+    RunOnPrivateServer(server[run_app].Resolve(0).call, run);
+  } else if (*run_app) {
     Run(server[run_app].Resolve(0), run);
   } else if (*models_app) {
     ChangeModels(server[models_app].Resolve(0), models);
@@ -285,12 +346,14 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   namespace client = cuboid::client;
+  client::HoldStandardStreams();
   client::WatchSignals();
   // gRPC would log each failed handshake, and the call's status says the same once.
   if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
   try {
     const int status = client::Main(argc, argv);
     client::ExitIfInterrupted();
+    client::FlushStandardOutput();
     return status;
   } catch (const std::exception& error) {
     client::ExitIfInterrupted();

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
-#include "client/cli/job.h"
+#include "client/cli/prepared_request.h"
 #include "client/formats/geometry.h"
 
 namespace cuboid::client {
@@ -14,12 +15,17 @@ struct ResultLayout {
   AxisOrder npy_axes;
   // Space first, then the batch and the channels if there are several.
   AxisOrder nifti_axes;
-  // Of the first three of nifti_axes.
-  Geometry geometry;
+  // Whether the first three of nifti_axes are space.
   bool is_volume = false;
+  // Where those lie on the grid of the input, and in space, as far as that is known.
+  std::optional<GridMap> grid;
+  std::optional<Geometry> geometry;
+  // The server gave no grid for a volume of another size than the input.
+  bool grid_is_assumed = false;
 };
 
-// For a request that the server has accepted, so that its parameters make sense.
-ResultLayout LayOutResult(const Job& job, const Shape& result);
+// For a request that the server has accepted. `reported` is the grid that it gave for the result.
+ResultLayout LayOutResult(const PreparedRequest& prepared, const Shape& result,
+                          const std::vector<GridAxis>& reported);
 
 }  // namespace cuboid::client

@@ -3,6 +3,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/terminal.h"
 #include "client/unary_call.h"
+#include "cuboid/v1/cuboid.pb.h"
 #include "grpc/health/v1/health.pb.h"
 #include "inference/grpc_service.pb.h"
 
@@ -17,12 +18,29 @@ std::string Describe(const std::vector<TensorInfo>& tensors, size_t index) {
   return StrCat(name, " ", spec.type, " ", sizes);
 }
 
+// What does not fit the table: a pipeline's names, and why a model is not ready.
+std::string Notes(const ModelInfo& model) {
+  std::string notes;
+  const auto add = [&](const char* what, const std::map<uint32_t, std::string>& names) {
+    std::string list;
+    for (const auto& [index, name] : names)
+      list += StrCat(list.empty() ? "" : ", ", index, " ", name);
+    if (!list.empty()) notes += Printable(StrCat(model.name, " ", what, ": ", list)) + '\n';
+  };
+  std::map<uint32_t, std::string> channels;
+  for (const std::string& name : model.channel_names) channels.emplace(channels.size(), name);
+  add("channels", channels);
+  add("labels", model.label_names);
+  if (!model.reason.empty()) notes += Printable(model.name + ": " + model.reason) + '\n';
+  return notes;
+}
+
 template <typename Response, typename Message>
 void CallRepository(const ServerOptions& server, const char* method, const std::string& name) {
   Message request;
   request.set_model_name(name);
   UnaryCall<Response>(Connection(server.client), StrCat("/inference.GRPCInferenceService/", method),
-                      request, server.call);
+                      Serialize(request), server.call);
 }
 
 }  // namespace
@@ -42,7 +60,7 @@ void ChangeModels(const ServerOptions& server, const ModelsCommand& command) {
 void PrintModels(const ServerOptions& server) {
   std::vector<std::vector<std::string>> rows = {
       {"NAME", "VERSION", "KIND", "STATE", "INPUTS", "OUTPUTS"}};
-  std::string reasons;
+  std::string notes;
   for (const ModelInfo& model : Client(server.client).ListModels(server.call)) {
     rows.push_back({model.name, model.version, model.platform,
                     model.ready ? "ready" : "unavailable", Describe(model.inputs, 0),
@@ -50,16 +68,26 @@ void PrintModels(const ServerOptions& server) {
     for (size_t i = 1; i < std::max(model.inputs.size(), model.outputs.size()); ++i) {
       rows.push_back({"", "", "", "", Describe(model.inputs, i), Describe(model.outputs, i)});
     }
-    if (!model.reason.empty()) reasons += Printable(model.name + ": " + model.reason) + '\n';
+    notes += Notes(model);
   }
-  fmt::print("{}{}{}", FormatTable(rows, rows[0].size()), reasons.empty() ? "" : "\n", reasons);
+  fmt::print("{}{}{}", FormatTable(rows, rows[0].size()), notes.empty() ? "" : "\n", notes);
+}
+
+std::optional<ServerFacts> AskServerFacts(const ServerOptions& server) {
+  const auto response = UnaryCall<v1::ListModelsResponse>(
+      Connection(server.client), "/cuboid.v1.Inference/ListModels",
+      Serialize(v1::ListModelsRequest()), server.call);
+  if (!response.has_server()) return std::nullopt;
+  const v1::ServerInfo& info = response.server();
+  return ServerFacts{info.version(), info.threads(), info.workers(), info.isa(),
+                     info.memory_limit()};
 }
 
 void CheckHealth(const ServerOptions& server) {
   using grpc::health::v1::HealthCheckResponse;
-  const auto response =
-      UnaryCall<HealthCheckResponse>(Connection(server.client), "/grpc.health.v1.Health/Check",
-                                     grpc::health::v1::HealthCheckRequest(), server.call);
+  const auto response = UnaryCall<HealthCheckResponse>(
+      Connection(server.client), "/grpc.health.v1.Health/Check",
+      Serialize(grpc::health::v1::HealthCheckRequest()), server.call);
   if (response.status() != HealthCheckResponse::SERVING) {
     Fail(StatusCode::kFailedPrecondition, "the server at ", server.client.server,
          " is not serving");

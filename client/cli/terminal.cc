@@ -1,5 +1,6 @@
 #include "client/cli/terminal.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@
 #include <utility>
 
 #include "client/formats/file.h"
+#include "kernels/base/status.h"
 
 namespace cuboid::client {
 namespace {
@@ -63,6 +65,10 @@ std::string FormatSeconds(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
 std::string FormatTable(const std::vector<std::vector<std::string>>& rows, size_t left_columns) {
   std::vector<size_t> widths;
   for (const auto& row : rows) {
@@ -94,6 +100,20 @@ StatusLine::StatusLine(std::function<std::string()> text) {
     }
     std::fputs(kClearLine, stderr);
   });
+}
+
+void HoldStandardStreams() {
+  // Each opening takes the lowest free number. Read-only, so that writing to it still fails.
+  int descriptor = 0;
+  while (descriptor >= 0 && descriptor <= STDERR_FILENO) descriptor = open("/dev/null", O_RDONLY);
+  if (descriptor >= 0) close(descriptor);
+}
+
+void FlushStandardOutput() {
+  if (std::fflush(stdout) != 0) FailOnFile("write", "the standard output");
+  if (std::ferror(stdout) != 0) {
+    Fail(StatusCode::kFailedPrecondition, "cannot write the standard output");
+  }
 }
 
 void WatchSignals() {

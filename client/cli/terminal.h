@@ -1,6 +1,7 @@
 // What the command line shows while it works, and how it hears Ctrl-C.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <stop_token>
 #include <string>
@@ -16,6 +17,8 @@ std::string Printable(std::string text);
 std::string FormatBytes(double bytes);
 std::string FormatSeconds(double seconds);
 
+double SecondsSince(std::chrono::steady_clock::time_point start);
+
 // Aligns the cells in columns, the first `left_columns` of them to the left.
 std::string FormatTable(const std::vector<std::vector<std::string>>& rows, size_t left_columns);
 
@@ -27,6 +30,11 @@ class StatusLine {
  private:
   std::jthread thread_;
 };
+
+// Call first. If a standard stream is closed, no file or socket can then take its number.
+void HoldStandardStreams();
+// Throws if any of what was printed could not be written, as on a full disk.
+void FlushStandardOutput();
 
 // Call before any other thread starts. SIGINT, SIGTERM or SIGHUP then requests a stop. If the
 // program is still running two seconds later, or a second signal comes, it ends at once. Either

@@ -33,6 +33,13 @@ struct Geometry {
   double time_offset = 0;
   int nifti_version = 1;
 
+  // `affine` is in millimetres.
+  static Geometry FromAffine(const Affine& affine);
+
+  bool has_orientation() const { return sform_code > 0 || qform_code > 0; }
+  // The sform, or else the qform, as nibabel chooses.
+  Affine AffineInMillimetres() const;
+
   // The geometry of another grid over the same space.
   Geometry Resampled(const GridMap& map) const;
 };

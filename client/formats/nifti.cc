@@ -3,17 +3,17 @@
 #include "client/formats/nifti.h"
 
 #include <nifti2_io.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 #include <limits>
 #include <string_view>
 #include <utility>
-#include <vector>
 
+#include "client/formats/gzip.h"
 #include "kernels/base/status.h"
 
 namespace cuboid::client {
@@ -21,7 +21,6 @@ namespace {
 
 constexpr int kMaxAxes = 7;
 constexpr int64_t kExtensionFlagBytes = 4;
-constexpr int64_t kBlockBytes = int64_t{1} << 20;
 constexpr int64_t kMaxDeflateRatio = 1032;
 constexpr std::string_view kAgain = "; copy or download it again";
 
@@ -46,41 +45,6 @@ template <typename Field, typename Value>
 void Set(Field& field, Value value) {
   field = static_cast<Field>(value);
 }
-
-// zlib reads plain files too.
-class GzipReader {
- public:
-  explicit GzipReader(const std::string& path) : file_(gzopen(path.c_str(), "rbe"), gzclose) {
-    Require(file_ != nullptr, "it cannot be opened");
-    gzbuffer(file_.get(), kBlockBytes / 4);
-  }
-
-  bool compressed() const { return gzdirect(file_.get()) == 0; }
-
-  void Read(void* data, int64_t bytes) {
-    Require(ReadSome(data, bytes) == bytes, "it is truncated", kAgain);
-  }
-
-  void SkipTo(int64_t offset) { gzseek(file_.get(), offset, SEEK_SET); }
-
-  // The checksum comes last.
-  void ReadToEnd() {
-    std::vector<std::byte> rest(kBlockBytes);
-    while (ReadSome(rest.data(), kBlockBytes) > 0) continue;
-  }
-
- private:
-  int64_t ReadSome(void* data, int64_t bytes) {
-    const size_t count = gzfread(data, 1, bytes, file_.get());
-    int error = Z_OK;
-    gzerror(file_.get(), &error);
-    Require(error == Z_OK, error == Z_BUF_ERROR ? "it is truncated" : "its gzip data is damaged",
-            kAgain);
-    return static_cast<int64_t>(count);
-  }
-
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
-};
 
 template <typename Header>
 Geometry GeometryOf(const Header& header) {
@@ -107,19 +71,34 @@ Geometry GeometryOf(const Header& header) {
   return geometry;
 }
 
-// Reads the header past its first field, and describes the voxels.
+// What a header says. The array has no storage yet.
+struct Description {
+  Volume volume;
+  bool voxels_in_same_file = false;
+};
+
+// Reads the header past its first field.
 template <typename Header>
-Volume ReadHeader(GzipReader& reader, bool swapped) {
+Description ReadHeader(GzipReader& reader, bool swapped) {
   Header header{};
   reader.Read(reinterpret_cast<char*>(&header) + sizeof(int32_t), sizeof(header) - sizeof(int32_t));
   if (swapped) swap_nifti_header(&header, kVersion<Header>);
-  Require(std::string_view(header.magic, 3) == StrCat("n+", kVersion<Header>),
-          "it is not a single-file NIfTI; convert an Analyze or .hdr/.img pair to .nii");
+  const std::string_view magic(header.magic, 3);
+  const bool single = magic == StrCat("n+", kVersion<Header>);
+  if (!single && magic != StrCat("ni", kVersion<Header>)) {
+    // Analyze, the forerunner of NIfTI-1, keeps other things in these fields.
+    header.qform_code = header.sform_code = 0;
+    header.xyzt_units = 0;
+    header.toffset = 0;
+  }
   const auto* type = std::find_if(kTypes.begin(), kTypes.end(), [&](const auto& entry) {
     return entry.first == header.datatype;
   });
   Require(type != kTypes.end(), "its voxel type ", nifti_datatype_string(header.datatype),
           " is not supported; save it with integer, float32 or float64 voxels");
+  Require(header.bitpix == 0 || header.bitpix == 8 * SizeOf(type->second),
+          "its header contradicts itself: the datatype is ", type->second, " but bitpix is ",
+          header.bitpix, "; correct the one that is wrong");
   Require(header.dim[0] >= 1 && header.dim[0] <= kMaxAxes, "its header gives ", header.dim[0],
           " axes", kAgain);
   Shape shape;
@@ -130,38 +109,70 @@ Volume ReadHeader(GzipReader& reader, bool swapped) {
 
   Array array = Array::Dense({type->second, shape}, true);
   array.offset = std::max(static_cast<int64_t>(header.vox_offset),
-                          int64_t{sizeof(header)} + kExtensionFlagBytes);
+                          single ? int64_t{sizeof(header)} + kExtensionFlagBytes : 0);
   array.byte_swapped = swapped;
   if (std::isfinite(header.scl_slope) && header.scl_slope != 0) {
     array.scaling = {header.scl_slope, std::isfinite(header.scl_inter) ? header.scl_inter : 0};
   }
-  return {array, GeometryOf(header)};
+  return {{array, GeometryOf(header)}, single};
 }
 
-Volume Read(const std::string& path, const std::shared_ptr<Storage>& file) {
-  GzipReader reader(path);
+Description Describe(const std::shared_ptr<Storage>& file) {
+  GzipReader reader(file);
   uint32_t size = 0;
   reader.Read(&size, sizeof(size));
   const bool swapped = size > std::numeric_limits<uint16_t>::max();
   if (swapped) size = __builtin_bswap32(size);
   Require(size == sizeof(nifti_1_header) || size == sizeof(nifti_2_header),
           "it is not a NIfTI file; check that its name fits its format");
-  Volume volume = size == sizeof(nifti_1_header) ? ReadHeader<nifti_1_header>(reader, swapped)
-                                                 : ReadHeader<nifti_2_header>(reader, swapped);
-  Array& array = volume.array;
+  return size == sizeof(nifti_1_header) ? ReadHeader<nifti_1_header>(reader, swapped)
+                                        : ReadHeader<nifti_2_header>(reader, swapped);
+}
+
+void AttachVoxels(Array& array, const std::shared_ptr<Storage>& file) {
+  GzipReader reader(file);
   const int64_t needed = array.offset + array.bytes();
   Require(needed / (reader.compressed() ? kMaxDeflateRatio : 1) <= std::ssize(file->bytes()),
           "it is truncated: ", array.type, " ", array.shape, " needs ", needed,
           " bytes and it has ", file->bytes().size(), kAgain);
   if (!reader.compressed()) {
     array.storage = file;
-    return volume;
+    return;
   }
   reader.SkipTo(std::exchange(array.offset, 0));
   array.storage = std::make_shared<Storage>(array.bytes());
   reader.Read(array.storage->bytes().data(), array.bytes());
   reader.ReadToEnd();
-  return volume;
+}
+
+// Maps the file for `use`, and adds its path to any error.
+template <typename Use>
+auto WithFile(const std::string& path, const Use& use) {
+  const std::shared_ptr<Storage> file = MapForReading(path);
+  try {
+    return use(file);
+  } catch (const Error& error) {
+    Fail(error.code(), "cannot read ", path, ": ", error.what());
+  }
+}
+
+std::string WithoutGz(const std::string& path) {
+  return path.substr(0, path.size() - (HasExtension(path, ".gz") ? 3 : 0));
+}
+
+// The pair's file with `extension`, in the letter case of `path`. Either may be gzipped alone.
+std::string FileOfPair(const std::string& path, std::string extension) {
+  const std::string plain = WithoutGz(path);
+  if (HasExtension(plain, extension)) return path;
+  const bool upper = plain.back() < 'a';
+  if (upper) extension = extension == ".hdr" ? ".HDR" : ".IMG";
+  const std::string other = plain.substr(0, plain.size() - extension.size()) + extension;
+  const std::string alike = other + path.substr(plain.size());
+  const std::string unlike = plain == path ? other + (upper ? ".GZ" : ".gz") : other;
+  std::error_code ignored;
+  return !std::filesystem::exists(alike, ignored) && std::filesystem::exists(unlike, ignored)
+             ? unlike
+             : alike;
 }
 
 template <typename Header>
@@ -217,22 +228,31 @@ Array Create(PendingFile& file, const TensorSpec& spec, const Geometry& geometry
   SetGeometry(header, geometry);
 
   const int64_t size = array.offset + array.bytes();
+  // A second pending file is deleted at once, and its mapping lives on as scratch space.
   array.storage =
-      HasExtension(file.path(), ".gz") ? std::make_shared<Storage>(size) : file.Map(size);
-  std::memset(array.storage->bytes().data(), 0, array.offset);
+      HasExtension(file.path(), ".gz") ? PendingFile(file.path()).Map(size) : file.Map(size);
   std::memcpy(array.storage->bytes().data(), &header, sizeof(header));
   return array;
 }
 
 }  // namespace
 
+bool IsPartOfPair(const std::string& path) {
+  return HasExtension(WithoutGz(path), ".hdr") || HasExtension(WithoutGz(path), ".img");
+}
+
+bool HasNiftiExtension(const std::string& path) {
+  return HasExtension(WithoutGz(path), ".nii") || IsPartOfPair(path);
+}
+
 Volume ReadNifti(const std::string& path) {
-  const std::shared_ptr<Storage> file = MapForReading(path);
-  try {
-    return Read(path, file);
-  } catch (const Error& error) {
-    Fail(error.code(), "cannot read ", path, ": ", error.what());
-  }
+  const std::string header_path = IsPartOfPair(path) ? FileOfPair(path, ".hdr") : path;
+  Description description = WithFile(header_path, Describe);
+  Require(description.voxels_in_same_file || IsPartOfPair(path), "cannot read ", path,
+          ": its header is that of a .hdr/.img pair, or is damaged");
+  WithFile(description.voxels_in_same_file ? header_path : FileOfPair(path, ".img"),
+           [&](const auto& file) { AttachVoxels(description.volume.array, file); });
+  return description.volume;
 }
 
 Array CreateNifti(PendingFile& file, TensorSpec spec, const Geometry& geometry) {
@@ -248,25 +268,7 @@ Array CreateNifti(PendingFile& file, TensorSpec spec, const Geometry& geometry) 
 }
 
 void FinishNifti(PendingFile& file, const Array& voxels) {
-  if (!HasExtension(file.path(), ".gz")) return;
-  constexpr int kGzipWindow = 16 + MAX_WBITS;
-  z_stream stream{};
-  if (deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, kGzipWindow, 8, Z_DEFAULT_STRATEGY) != Z_OK) {
-    throw std::bad_alloc();
-  }
-  const std::unique_ptr<z_stream, int (*)(z_stream*)> owner(&stream, deflateEnd);
-  std::span<std::byte> rest = voxels.storage->bytes();
-  std::string block(kBlockBytes, '\0');
-  for (int status = Z_OK; status != Z_STREAM_END;) {
-    const size_t offered = std::min<size_t>(rest.size(), kBlockBytes);
-    stream.next_in = reinterpret_cast<Bytef*>(rest.data());
-    stream.avail_in = offered;
-    stream.next_out = reinterpret_cast<Bytef*>(block.data());
-    stream.avail_out = kBlockBytes;
-    status = deflate(&stream, offered == rest.size() ? Z_FINISH : Z_NO_FLUSH);
-    rest = rest.subspan(offered - stream.avail_in);
-    file.Append({block.data(), block.size() - stream.avail_out});
-  }
+  if (HasExtension(file.path(), ".gz")) AppendGzipped(file, *voxels.storage);
 }
 
 }  // namespace cuboid::client

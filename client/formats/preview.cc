@@ -1,14 +1,15 @@
 #include "client/formats/preview.h"
 
-#include <stb_image_write.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <new>
 #include <numbers>
+#include <set>
 #include <vector>
+
+#include "client/formats/canvas.h"
+#include "kernels/base/text.h"
 
 namespace cuboid::client {
 namespace {
@@ -16,7 +17,9 @@ namespace {
 constexpr int kPanelPixels = 434;
 constexpr int kGap = 8;
 
-using Colour = std::array<double, 3>;
+constexpr Colour kBackground = {0.125, 0.125, 0.125};
+constexpr Colour kWhite = {1, 1, 1};
+constexpr Colour kBlack = {0, 0, 0};
 
 // One direction on the screen: rightwards or downwards.
 struct Direction {
@@ -27,6 +30,8 @@ struct Direction {
 struct Panel {
   Direction across;
   Direction down;
+  // The letters for its left and right edges: left, right, anterior or posterior.
+  std::array<std::string, 2> sides;
   int width = 0;
   int height = 0;
   // One for each pixel.
@@ -35,11 +40,11 @@ struct Panel {
 };
 
 std::array<Panel, 3> ChoosePanels(const Geometry& geometry) {
-  if (geometry.sform_code <= 0 && geometry.qform_code <= 0) {
+  if (!geometry.has_orientation()) {
     return {{{{2}, {1}}, {{2}, {0}}, {{1}, {0}}}};
   }
   // Match each direction of space with the axis that comes closest to it.
-  const Affine& affine = geometry.sform_code > 0 ? geometry.sform : geometry.qform;
+  const Affine affine = geometry.AffineInMillimetres();
   std::array<int, 3> axes = {0, 1, 2};
   std::array<int, 3> best = axes;
   const auto score = [&](const std::array<int, 3>& a) {
@@ -52,23 +57,41 @@ std::array<Panel, 3> ChoosePanels(const Geometry& geometry) {
   const Direction anterior{best[1], affine[1][best[1]] < 0};
   const Direction posterior{best[1], !anterior.flipped};
   const Direction inferior{best[2], affine[2][best[2]] > 0};
-  return {{{anterior, inferior}, {right, inferior}, {right, posterior}}};
+  return {{{anterior, inferior, {"P", "A"}},
+           {right, inferior, {"L", "R"}},
+           {right, posterior, {"L", "R"}}}};
 }
 
+// The volume that the panels show, and the point of it that all three pass through.
+struct View {
+  Shape shape;
+  std::array<double, 3> centre;
+};
+
+// The value of `array`, which lies on the view as `grid` says, at each pixel; 0 beyond its edges.
 // Reads only the voxels that are shown, so a preview of a huge volume costs no more.
-std::vector<double> Sample(const Array& array, const Panel& panel) {
-  const auto index = [&](Direction direction, int64_t pixel, int64_t pixels) {
-    const int64_t size = array.shape[direction.axis];
-    const int64_t nearest = (2 * pixel + 1) * size / (2 * pixels);
-    return direction.flipped ? size - 1 - nearest : nearest;
+std::vector<double> Sample(const Array& array, const GridMap& grid, const View& view,
+                           const Panel& panel) {
+  Box voxel{{0, 0, 0}, {1, 1, 1}};
+  const auto move_to = [&](int axis, double position) {
+    const double index = std::floor((position - grid[axis].start) / grid[axis].step + 0.5);
+    const bool inside = index >= 0 && index < static_cast<double>(array.shape[axis]);
+    voxel.offset[axis] = inside ? static_cast<int64_t>(index) : -1;
   };
-  Box voxel{{array.shape[0] / 2, array.shape[1] / 2, array.shape[2] / 2}, {1, 1, 1}};
+  const auto move_to_pixel = [&](Direction direction, int pixel, int pixels) {
+    const double share = (pixel + 0.5) / pixels;
+    const auto size = static_cast<double>(view.shape[direction.axis]);
+    move_to(direction.axis, (direction.flipped ? 1 - share : share) * size - 0.5);
+  };
+  for (int axis = 0; axis < 3; ++axis) move_to(axis, view.centre[axis]);
   std::vector<double> values;
   for (int y = 0; y < panel.height; ++y) {
-    voxel.offset[panel.down.axis] = index(panel.down, y, panel.height);
+    move_to_pixel(panel.down, y, panel.height);
     for (int x = 0; x < panel.width; ++x) {
-      voxel.offset[panel.across.axis] = index(panel.across, x, panel.width);
-      array.Read(voxel, DataType::kFp64, reinterpret_cast<std::byte*>(&values.emplace_back()));
+      move_to_pixel(panel.across, x, panel.width);
+      double& value = values.emplace_back();
+      if (std::count(voxel.offset.begin(), voxel.offset.end(), -1) > 0) continue;
+      array.Read(voxel, DataType::kFp64, reinterpret_cast<std::byte*>(&value));
     }
     array.storage->Passed(int64_t{panel.width} << 12);  // Each voxel may have mapped a page.
   }
@@ -108,15 +131,96 @@ Colour Shade(const Panel& panel, size_t pixel, const std::array<double, 2>& rang
   return colour;
 }
 
+struct LegendEntry {
+  Colour colour;
+  std::string text;
+};
+
+// The labels that the panels show.
+std::vector<LegendEntry> LabelLegend(const std::array<Panel, 3>& panels, const Overlay& overlay) {
+  constexpr size_t kMostEntries = 120;
+  constexpr size_t kLongestName = 40;
+  std::set<double> shown;
+  for (const Panel& panel : panels) shown.insert(panel.labels.begin(), panel.labels.end());
+  shown.erase(0);
+  std::vector<LegendEntry> entries;
+  for (const double label : shown) {
+    if (entries.size() == kMostEntries) {
+      entries.push_back({kBackground, StrCat("and ", shown.size() - kMostEntries, " more")});
+      break;
+    }
+    std::string text = std::to_string(std::llround(label));
+    if (label > 0 && label <= UINT32_MAX) {
+      const auto name = overlay.names.find(static_cast<uint32_t>(label));
+      if (name != overlay.names.end()) text += " " + name->second.substr(0, kLongestName);
+    }
+    entries.push_back({LabelColour(label), text});
+  }
+  return entries;
+}
+
+// Entries stand in columns of equal width, below the panels.
+class Legend {
+ public:
+  Legend(std::vector<LegendEntry> entries, int width) : entries_(std::move(entries)) {
+    for (const LegendEntry& entry : entries_) {
+      column_width_ = std::max(column_width_, kSwatch + 3 * kGap + Canvas::TextWidth(entry.text));
+    }
+    columns_ = std::max(width / column_width_, 1);
+  }
+
+  int height() const {
+    return kRow * ((static_cast<int>(entries_.size()) + columns_ - 1) / columns_);
+  }
+
+  void Draw(Canvas& canvas, int top) const {
+    for (int index = 0; index < std::ssize(entries_); ++index) {
+      const int x = kGap + index % columns_ * column_width_;
+      const int y = top + index / columns_ * kRow;
+      canvas.Fill(x, y, kSwatch, kSwatch, entries_[index].colour);
+      canvas.Write(x + kSwatch + kGap, y, entries_[index].text, kWhite);
+    }
+  }
+
+ private:
+  static constexpr int kSwatch = 14;
+  static constexpr int kRow = Canvas::kTextHeight + 4;
+
+  std::vector<LegendEntry> entries_;
+  int column_width_ = 1;
+  int columns_ = 1;
+};
+
+void DrawPanel(Canvas& canvas, const Panel& panel, int left, int top,
+               const std::array<double, 2>& range) {
+  size_t pixel = 0;
+  for (int y = top; y < top + panel.height; ++y) {
+    for (int x = left; x < left + panel.width; ++x) {
+      canvas.Fill(x, y, 1, 1, Shade(panel, pixel++, range));
+    }
+  }
+  const auto mark = [&](int x, const std::string& side) {
+    const int y = top + (panel.height - Canvas::kTextHeight) / 2;
+    canvas.Fill(x - 2, y - 2, Canvas::TextWidth(side) + 2, Canvas::kTextHeight - 2, kBlack);
+    canvas.Write(x, y, side, kWhite);
+  };
+  if (panel.sides[0].empty()) return;
+  mark(left + 2, panel.sides[0]);
+  mark(left + panel.width - Canvas::TextWidth(panel.sides[1]), panel.sides[1]);
+}
+
 }  // namespace
 
-std::string DrawPreview(const std::optional<Array>& image, const std::optional<Array>& labels,
+std::string DrawPreview(const std::optional<Array>& image, const std::optional<Overlay>& overlay,
                         const Geometry& geometry) {
-  std::array<double, 3> extent = geometry.voxel_size;
-  for (const auto* array : {&image, &labels}) {
-    for (size_t axis = 0; axis < 3 && array->has_value(); ++axis) {
-      extent[axis] = geometry.voxel_size[axis] * static_cast<double>((*array)->shape[axis]);
-    }
+  // The slices pass through the middle of the labels, which may cover only a part of the image.
+  View view{image ? image->shape : overlay->labels.shape};
+  std::array<double, 3> extent{};
+  for (size_t axis = 0; axis < 3; ++axis) {
+    const int64_t middle = (overlay ? overlay->labels.shape : view.shape)[axis] / 2;
+    const AxisMap map = overlay ? overlay->grid[axis] : AxisMap();
+    view.centre[axis] = map.start + map.step * static_cast<double>(middle);
+    extent[axis] = geometry.voxel_size[axis] * static_cast<double>(view.shape[axis]);
   }
   const double longest = *std::max_element(extent.begin(), extent.end());
   const auto pixels = [&](Direction direction) {
@@ -130,35 +234,23 @@ std::string DrawPreview(const std::optional<Array>& image, const std::optional<A
   for (Panel& panel : panels) {
     panel.width = pixels(panel.across);
     panel.height = pixels(panel.down);
-    if (image) panel.image = Sample(*image, panel);
-    if (labels) panel.labels = Sample(*labels, panel);
+    if (image) panel.image = Sample(*image, kSameGrid, view, panel);
+    if (overlay) panel.labels = Sample(overlay->labels, overlay->grid, view, panel);
     width += panel.width + kGap;
     height = std::max(height, panel.height + 2 * kGap);
   }
 
-  constexpr uint8_t kBackground = 32;
-  std::vector<uint8_t> rgb(size_t{3} * width * height, kBackground);
   const std::array<double, 2> range = GreyRange(panels);
-  size_t left = kGap;
+  const std::vector<LegendEntry> greys = {{kBlack, StrCat(range[0])}, {kWhite, StrCat(range[1])}};
+  const Legend legend(overlay ? LabelLegend(panels, *overlay) : greys, width);
+  Canvas canvas(width, height + legend.height(), kBackground);
+  int left = kGap;
   for (const Panel& panel : panels) {
-    const size_t top = (height - panel.height) / 2;
-    for (size_t pixel = 0; pixel < static_cast<size_t>(panel.width) * panel.height; ++pixel) {
-      size_t at = 3 * ((top + pixel / panel.width) * width + left + pixel % panel.width);
-      for (const double channel : Shade(panel, pixel, range)) {
-        rgb[at++] = static_cast<uint8_t>(std::lround(255 * channel));
-      }
-    }
+    DrawPanel(canvas, panel, left, (height - panel.height) / 2, range);
     left += panel.width + kGap;
   }
-
-  std::string png;
-  const auto append = [](void* out, void* data, int size) {
-    static_cast<std::string*>(out)->append(static_cast<const char*>(data), size);
-  };
-  if (stbi_write_png_to_func(append, &png, width, height, 3, rgb.data(), 3 * width) == 0) {
-    throw std::bad_alloc();
-  }
-  return png;
+  legend.Draw(canvas, height);
+  return canvas.ToPng();
 }
 
 }  // namespace cuboid::client

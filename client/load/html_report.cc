@@ -180,12 +180,16 @@ std::string Table(const std::vector<std::vector<std::string>>& rows) {
 }  // namespace
 
 std::string ToHtml(const Report& report) {
-  std::string body = fmt::format("<h1>Load test of {}</h1>\n<p>{}</p>\n", Escape(report.model),
-                                 Escape(Headline(report)));
+  std::string body =
+      fmt::format("<h1>Load test of {}</h1>\n<p>{}<br>{}</p>\n", Escape(report.model),
+                  Escape(Headline(report)), Escape(DescribeServer(report)));
   for (const std::string& failure : report.failures) {
     body += fmt::format("<p class=\"fail\">Failed. {}</p>\n", Escape(failure));
   }
-  if (report.failures.empty()) body += "<p class=\"pass\">Passed. No threshold was missed.</p>\n";
+  if (report.failures.empty()) {
+    body += report.has_thresholds ? "<p class=\"pass\">Passed. No threshold was missed.</p>\n"
+                                  : "<p class=\"note\">No threshold was set.</p>\n";
+  }
   body += Table(ToTable(report));
   body +=
       "<p class=\"note\">Latencies are of successful calls, and at a fixed rate count from when "

@@ -46,6 +46,14 @@ Json Describe(const Report& report, const Summary& stage) {
           {"timeline", timeline}};
 }
 
+Json Describe(const ServerFacts& facts) {
+  return {{"version", facts.version},
+          {"threads", facts.threads},
+          {"workers", facts.workers},
+          {"isa", facts.isa},
+          {"memory_limit", facts.memory_limit}};
+}
+
 }  // namespace
 
 std::string ToJson(const Report& report) {
@@ -57,6 +65,7 @@ std::string ToJson(const Report& report) {
   for (const Summary& stage : report.stages) stages.push_back(Describe(report, stage));
   const Json json = {{"model", report.model},
                      {"server", report.server},
+                     {"server_info", report.server_facts ? Describe(*report.server_facts) : Json()},
                      {"api", report.api},
                      {"connections", report.connections},
                      {"checked", report.checked},
@@ -64,6 +73,7 @@ std::string ToJson(const Report& report) {
                      {"parameters", report.parameters},
                      {"request_bytes", report.request_bytes},
                      {"reply_bytes", report.reply_bytes},
+                     {"has_thresholds", report.has_thresholds},
                      {"passed", report.failures.empty()},
                      {"failures", report.failures},
                      {"stages", stages}};

@@ -141,6 +141,14 @@ std::string Headline(const Report& report) {
   return text;
 }
 
+std::string DescribeServer(const Report& report) {
+  if (!report.server_facts) return "server: it does not say what it computes with";
+  const ServerFacts& facts = *report.server_facts;
+  return fmt::format(
+      "server: version {}, threads {}, workers {}, instruction set {}, memory limit {} MiB",
+      facts.version, facts.threads, facts.workers, facts.isa, facts.memory_limit >> 20);
+}
+
 std::vector<std::vector<std::string>> ToTable(const Report& report) {
   std::vector<std::vector<std::string>> rows = {{"load", "ok", "failed", "calls/s", "MB/s",
                                                  "p50 ms", "p90", "p99", "p99.9", "first chunk",

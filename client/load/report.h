@@ -62,14 +62,26 @@ struct Thresholds {
   std::optional<double> max_p99_ms;
   std::optional<double> min_throughput;
   std::optional<double> max_error_rate;
+
+  bool any() const { return max_p50_ms || max_p99_ms || min_throughput || max_error_rate; }
 };
 
 // A sentence for each miss. A wrong reply, or a stage without a success, is always one.
 std::vector<std::string> Judge(const std::vector<Summary>& stages, const Thresholds& thresholds);
 
+// What the server under test computes with.
+struct ServerFacts {
+  std::string version;
+  int threads = 0;
+  int workers = 0;
+  std::string isa;
+  int64_t memory_limit = 0;
+};
+
 struct Report {
   std::string model;
   std::string server;
+  std::optional<ServerFacts> server_facts;  // An older server gives none.
   std::string api;
   int connections = 1;
   bool checked = false;
@@ -78,6 +90,7 @@ struct Report {
   int64_t request_bytes = 0;
   int64_t reply_bytes = 0;
   std::vector<Summary> stages;
+  bool has_thresholds = false;
   std::vector<std::string> failures;
 
   // Tensor data in both directions together.
@@ -88,6 +101,7 @@ struct Report {
 std::string FormatFigure(double value);
 
 std::string Headline(const Report& report);
+std::string DescribeServer(const Report& report);
 // The first row holds the headings.
 std::vector<std::vector<std::string>> ToTable(const Report& report);
 std::string ToJson(const Report& report);

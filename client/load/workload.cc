@@ -179,7 +179,7 @@ Result Workload::Send(const Variant& variant, size_t connection, const RunOption
                     options);
 }
 
-Outcome Workload::Call(int64_t number) const {
+Outcome Workload::TimeOneCall(int64_t number) const {
   // Each connection sends every variant in turn.
   const size_t connections = stream_clients_.size() + oip_connections_.size();
   const Variant& variant =

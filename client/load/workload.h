@@ -24,7 +24,7 @@ class Workload {
   void Add(const Request& request);
 
   // Thread-safe. Calls take turns among the connections and among the requests.
-  Outcome Call(int64_t number) const;
+  Outcome TimeOneCall(int64_t number) const;
 
   // Tensor data in one call.
   int64_t request_bytes() const { return request_bytes_; }

@@ -258,6 +258,50 @@ TEST(Client, TakesTurnsAmongAddresses) {
 }
 
 // The server cannot shut down until its handler has seen each cancellation.
+TEST(Client, GivesTheGridTheWindowsAndTheProfile) {
+  v1::RunResponse response = Acceptance(v1::DATA_TYPE_UINT8, {1});
+  v1::GridAxis& axis = *response.mutable_acceptance()->mutable_outputs(0)->add_grid();
+  axis.set_input_axis(2);
+  axis.set_start(1.5);
+  axis.set_step(4);
+  AddChunk(response, {{0}, {1}}, "y");
+  response.mutable_progress()->set_windows_done(3);
+  response.mutable_progress()->set_windows_total(8);
+  v1::NodeProfile& node = *response.mutable_summary()->add_profile();
+  node.set_name("stem");
+  node.set_compute_ns(70);
+  node.add_step_start_ns(5);
+  node.add_step_duration_ns(30);
+  const ScriptedServer server(
+      [&](grpc::ServerContext& context, const v1::RunHeader& header, Stream& stream) {
+        EXPECT_TRUE(header.profile() && header.report_progress());
+        return Reply(response)(context, header, stream);
+      });
+
+  std::string heard;
+  RunOptions options{.profile = true};
+  options.on_grid = [&](size_t output, const std::vector<GridAxis>& grid) {
+    heard += StrCat(output, ": ", grid.at(0).input_axis, " ", grid[0].start, " ", grid[0].step);
+  };
+  // Programs may take a TensorInfo apart like this, so it must keep exactly two members.
+  options.on_accept = [&](const std::vector<TensorInfo>& outputs) {
+    for (const auto& [name, spec] : outputs) heard += StrCat(", ", name, spec.shape);
+  };
+  options.on_windows = [&](int64_t done, int64_t total) {
+    heard += StrCat(", ", done, "/", total);
+  };
+  const Result result = server.client().Run({"model"}, options);
+  EXPECT_EQ(heard, "0: 2 1.5 4, y[1], 3/8");
+  ASSERT_EQ(result.profile.size(), 1);
+  EXPECT_EQ(result.profile[0].name, "stem");
+  EXPECT_EQ(result.profile[0].time.count(), 70);
+  EXPECT_EQ(result.profile[0].steps.at(0).duration.count(), 30);
+
+  axis.set_axis(1);  // The output has only one.
+  EXPECT_EQ(FailureOf([&] { server.client().Run({"model"}, options); }).code(),
+            StatusCode::kDataLoss);
+}
+
 TEST(Client, DeadlinesStopsAndExceptionsCancelTheCall) {
   const ScriptedServer server(Hang);
   const auto code = [&](const RunOptions& options) {

@@ -12,12 +12,12 @@ class CommandLine:
         self.folder = folder
         self._program = bin_dir / "cuboid"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("CUBOID_")}
-        self._env = {**inherited, "CUBOID_SERVER": address}
+        self.env = {**inherited, "CUBOID_SERVER": address}
 
     def start(self, *words, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
         command = [self._program, *map(str, words)]
-        return subprocess.Popen(command, cwd=self.folder, env=self._env, text=True, **options)
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
 
     def __call__(self, *words, status=0):
         """Returns what the command printed."""

@@ -108,6 +108,19 @@ def test_thresholds_set_the_exit_status(cli):
     assert not report(cli)["passed"]
 
 
+def test_the_report_says_what_it_measured_and_passes_only_a_threshold(cli, start_server):
+    server = start_server("--threads", 3, "--isa", "portable")
+    words = ["load", "transpose", "--shape", "4,4", *QUICK, "--report", "r.html"]
+    words += ["--server", server.address]
+    facts = "threads 3, workers 1, instruction set portable"
+    assert facts in cli(*words)
+    page = (cli.folder / "r.html").read_text()
+    assert facts in page and "Passed" not in page
+    assert report(cli)["server_info"]["threads"] == 3 and not report(cli)["has_thresholds"]
+    cli(*words, "--max-error-rate", 0)
+    assert "Passed" in (cli.folder / "r.html").read_text()
+
+
 def test_mistakes_stop_before_the_load(cli):
     assert "window" in cli.error("load", "max_pool3d", "--json", "r.json")
     assert "--shape" in cli.error("load", "conv3d", "--shape", "1,a")

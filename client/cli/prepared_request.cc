@@ -1,6 +1,9 @@
-#include "client/cli/job.h"
+#include "client/cli/prepared_request.h"
+
+#include <fmt/core.h>
 
 #include <algorithm>
+#include <sstream>
 #include <utility>
 
 #include "client/formats/npy.h"
@@ -10,6 +13,7 @@ namespace {
 
 constexpr AxisRoles kChannelsFirst = {0, {2, 3, 4}, 1};
 constexpr AxisRoles kChannelsLast = {0, {1, 2, 3}, 4};
+constexpr AxisRoles kChannelsFirstReversed = {0, {4, 3, 2}, 1};
 constexpr AxisRoles kBatchOfVolumes = {0, {1, 2, 3}};
 
 // For a filter, `batch` is O and `channel` is I. A vector format's axes have no single roles.
@@ -39,7 +43,19 @@ AxisOrder MatchAxes(const Volume& volume, const AxisRoles& wanted) {
   return axes;
 }
 
+// Some programs give a NIfTI file up to seven axes, whatever it holds.
+Array WithoutTrailingOnes(const Array& array) {
+  int rank = array.rank();
+  while (rank > 3 && array.shape[rank - 1] == 1) --rank;
+  Require(rank <= 5, "a NIfTI file of shape ", array.shape,
+          " has more axes than space, batch and channels");
+  return array.Rearranged(IdentityOrder(rank));
+}
+
 Placement Place(Volume volume, const std::optional<AxisRoles>& wanted) {
+  if (wanted && volume.geometry && volume.array.rank() > wanted->rank()) {
+    volume.array = WithoutTrailingOnes(volume.array);
+  }
   const AxisOrder axes = wanted ? MatchAxes(volume, *wanted) : AxisOrder();
   if (axes.empty()) return {std::move(volume)};
   volume.array = volume.array.Rearranged(axes);
@@ -50,13 +66,38 @@ Placement Place(Volume volume, const std::optional<AxisRoles>& wanted) {
   return placement;
 }
 
+// The parameter `affine`: twelve numbers, row by row.
+std::string FormatAffine(const Affine& affine) {
+  std::string text;
+  for (const auto& row : affine) {
+    for (const double value : row) text += fmt::format("{}{}", text.empty() ? "" : ",", value);
+  }
+  return text;
+}
+
+Affine ParseAffine(std::string text) {
+  std::replace_if(
+      text.begin(), text.end(), [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  std::istringstream numbers(text);
+  Affine affine{};
+  for (auto& row : affine) {
+    for (double& value : row) numbers >> value;
+  }
+  Require(!numbers.fail(), "the parameter affine needs 12 numbers with commas between");
+  return affine;
+}
+
 }  // namespace
 
 bool IsNiftiName(const std::string& path) {
-  const bool nifti = HasExtension(path, ".nii") || HasExtension(path, ".nii.gz");
+  const bool nifti = HasNiftiExtension(path);
   Require(nifti || HasExtension(path, ".npy"), "cannot tell the format of ", path,
           "; use a name that ends in .npy, .nii or .nii.gz");
   return nifti;
+}
+
+std::array<int64_t, 3> SpatialSizes(const Shape& shape, const AxisRoles& roles) {
+  return {shape[roles.spatial[0]], shape[roles.spatial[1]], shape[roles.spatial[2]]};
 }
 
 AxisOrder ReversedSpace(int rank) {
@@ -75,7 +116,7 @@ Volume ReadVolume(const std::string& path, bool reverse_axes) {
   return volume;
 }
 
-std::map<std::string, Volume> ReadNamedInputs(const JobOptions& options) {
+std::map<std::string, Volume> ReadNamedInputs(const RequestOptions& options) {
   std::map<std::string, Volume> volumes;
   for (const std::string& assignment : options.inputs) {
     const auto [name, path] = SplitAssignment(assignment, "--input NAME=FILE");
@@ -85,7 +126,7 @@ std::map<std::string, Volume> ReadNamedInputs(const JobOptions& options) {
   return volumes;
 }
 
-ModelInfo FindModel(const Client& client, const JobOptions& options, const CallOptions& call) {
+ModelInfo FindModel(const Client& client, const RequestOptions& options, const CallOptions& call) {
   std::vector<ModelInfo> models = client.ListModels(call);
   std::erase_if(models, [&](const ModelInfo& model) {
     return model.name != options.model ||
@@ -109,8 +150,8 @@ ModelInfo FindModel(const Client& client, const JobOptions& options, const CallO
   return best;
 }
 
-Job::Job(const JobOptions& options, ModelInfo model, Volume main,
-         const std::map<std::string, Volume>& others)
+PreparedRequest::PreparedRequest(const RequestOptions& options, ModelInfo model, Volume main,
+                                 const std::map<std::string, Volume>& others)
     : model_(std::move(model)),
       parameters_(options.parameters),
       request_{
@@ -122,34 +163,77 @@ Job::Job(const JobOptions& options, ModelInfo model, Volume main,
           "the main input of ", model_.name, " is given twice; leave it out of --input");
 
   DataType type = main.array.value_type();
+  Require(!options.normalization || !is_pipeline(),
+          "a pipeline normalizes the scan by itself; leave out --normalize");
   if (options.normalization) main.array = Normalized(main.array, *options.normalization);
-  if (!is_operator()) {
+  if (is_pipeline()) {
+    if (type == DataType::kBool) type = DataType::kUint8;
+  } else if (!is_operator()) {
     type = unnamed->spec.type;
   } else if (!IsFloat(type) && (is_convolution() || is_pooling() || options.normalization)) {
     type = DataType::kFp32;
   }
-  main_ = Place(std::move(main), WantedRoles(unnamed->name));
-  Add(unnamed->name, main_.volume.array, options.type.value_or(type));
+  Add(unnamed->name,
+      is_pipeline() ? PlaceScan(std::move(main), options.reverse_axes)
+                    : Place(std::move(main), WantedRoles(unnamed->name)),
+      options.type.value_or(type));
   for (const auto& [name, volume] : others) AddInput(name, volume);
 }
 
-void Job::AddInput(const std::string& name, const Volume& volume) {
+void PreparedRequest::AddInput(const std::string& name, const Volume& volume) {
   if (!is_operator()) {
-    Add(name, Place(volume, WantedRoles(name)).volume.array, Declared(name).spec.type);
+    Add(name, Place(volume, WantedRoles(name)), Declared(name).spec.type);
     return;
   }
   const bool plain = is_convolution() && name == "filter" && volume.array.rank() == 3;
-  Add(name, plain ? PlainFilter(volume.array) : volume.array, request_.inputs[0].tensor.spec.type);
+  Add(name, {{plain ? PlainFilter(volume.array) : volume.array}},
+      request_.inputs[0].tensor.spec.type);
 }
 
-const TensorSpec* Job::InputSpec(const std::string& name) const {
-  for (const Input& input : request_.inputs) {
-    if (input.name == name) return &input.tensor.spec;
+const Placement& PreparedRequest::grid_input() const {
+  const auto importance = [&](size_t index) {
+    const Input& input = request_.inputs[index];
+    return std::pair(input.name == "input", input.tensor.spec.elements());
+  };
+  size_t best = 0;
+  for (size_t index = 1; index < placements_.size(); ++index) {
+    if (importance(index) > importance(best)) best = index;
   }
-  return nullptr;
+  // Inputs of one size share a grid, and the main file is the one that says where that lies.
+  const Placement& other = placements_[best];
+  const bool same_grid = main().roles && main().roles == other.roles &&
+                         SpatialSizes(main().volume.array.shape, *main().roles) ==
+                             SpatialSizes(other.volume.array.shape, *other.roles);
+  return same_grid ? main() : other;
 }
 
-const TensorInfo& Job::Declared(const std::string& name) const {
+// A pipeline turns the scan itself, so a NIfTI file goes in its stored order, which is (k, j, i).
+Placement PreparedRequest::PlaceScan(Volume scan, bool reversed) {
+  std::map<std::string, std::string>& parameters = request_.parameters;
+  AxisRoles roles = kChannelsFirst;
+  if (scan.geometry) {
+    Require(!parameters.contains("axes"),
+            "a NIfTI file says how its axes lie; leave out the parameter axes");
+    if (!reversed) roles = kChannelsFirstReversed;
+    if (scan.array.rank() > 4) scan.array = WithoutTrailingOnes(scan.array);
+  } else {
+    reversed = parameters.contains("axes") ? parameters_.Word("axes") == "kji" : reversed;
+  }
+  if (scan.geometry || reversed) parameters["axes"] = "kji";
+
+  // The parameter maps (i, j, k), and a volume's geometry maps its axes as they were read.
+  const GridMap order = reversed ? kReversedGrid : kSameGrid;
+  Placement placement = Place(std::move(scan), roles);
+  std::optional<Geometry>& geometry = placement.volume.geometry;
+  if (parameters.contains("affine")) {
+    geometry = Geometry::FromAffine(ParseAffine(parameters["affine"])).Resampled(order);
+  } else if (geometry && geometry->has_orientation()) {
+    parameters["affine"] = FormatAffine(geometry->Resampled(order).AffineInMillimetres());
+  }
+  return placement;
+}
+
+const TensorInfo& PreparedRequest::Declared(const std::string& name) const {
   std::vector<std::string> names;
   for (const TensorInfo& input : model_.inputs) {
     if (input.name == name) return input;
@@ -158,26 +242,23 @@ const TensorInfo& Job::Declared(const std::string& name) const {
   Fail(StatusCode::kInvalidArgument, model_.name, " has no input '", name, "', only ", names);
 }
 
-std::optional<AxisRoles> Job::WantedRoles(const std::string& name) const {
+std::optional<AxisRoles> PreparedRequest::WantedRoles(const std::string& name) const {
   if (is_convolution() || is_pooling()) return RolesOf(parameters_.data_format());
   if (is_operator()) {
     // Three block sizes leave a plain volume no axis to serve as the batch.
     if (parameters_.Integers("block_shape").size() == 3) return kBatchOfVolumes;
     return std::nullopt;
   }
-  const Shape& declared = Declared(name).spec.shape;
-  if (declared.size() != 5) return std::nullopt;
-  // ONNX does not record a layout, and only networks from Keras tend to keep channels last.
-  const auto few = [](int64_t size) { return size >= 1 && size <= 4; };
-  return few(declared[4]) && !few(declared[1]) ? kChannelsLast : kChannelsFirst;
+  if (Declared(name).spec.rank() != 5) return std::nullopt;
+  return model_.channels_last ? kChannelsLast : kChannelsFirst;
 }
 
 // The same taps filter each channel on its own.
-Array Job::PlainFilter(const Array& taps) {
+Array PreparedRequest::PlainFilter(const Array& taps) {
   const std::optional<AxisRoles> roles = RolesOf(parameters_.filter_format());
   Array filter = Place({taps}, roles).volume.array;
-  if (!roles || !main_.roles) return filter;
-  const int64_t channels = main_.volume.array.shape[main_.roles->channel];
+  if (!roles || !main().roles) return filter;
+  const int64_t channels = main().volume.array.shape[main().roles->channel];
   if (channels > 1) {
     request_.parameters.emplace("groups", StrCat(channels));
     filter.shape[Is("conv3d") ? roles->batch : roles->channel] = channels;  // Its stride is 0.
@@ -185,7 +266,8 @@ Array Job::PlainFilter(const Array& taps) {
   return filter;
 }
 
-void Job::Add(const std::string& name, const Array& array, DataType type) {
+void PreparedRequest::Add(const std::string& name, Placement placement, DataType type) {
+  const Array& array = placements_.emplace_back(std::move(placement)).volume.array;
   const auto read = [array, type, name](const Box& box, std::byte* out) {
     try {
       array.Read(box, type, out);

@@ -14,7 +14,7 @@
 
 namespace cuboid::client {
 
-struct JobOptions {
+struct RequestOptions {
   std::string model;
   std::string version;
   std::vector<std::string> parameters;  // KEY=VALUE
@@ -28,12 +28,12 @@ struct JobOptions {
 bool IsNiftiName(const std::string& path);  // Throws unless it is that or a .npy name.
 Volume ReadVolume(const std::string& path, bool reverse_axes);
 // The files of options.inputs, by name.
-std::map<std::string, Volume> ReadNamedInputs(const JobOptions& options);
+std::map<std::string, Volume> ReadNamedInputs(const RequestOptions& options);
 // Reverses the first three axes, or as many as there are.
 AxisOrder ReversedSpace(int rank);
 
 // Throws NOT_FOUND, or FAILED_PRECONDITION with the reason why the model is not ready.
-ModelInfo FindModel(const Client& client, const JobOptions& options, const CallOptions& call);
+ModelInfo FindModel(const Client& client, const RequestOptions& options, const CallOptions& call);
 
 // What each axis of a tensor means. -1 stands for an axis that it does not have.
 struct AxisRoles {
@@ -42,7 +42,10 @@ struct AxisRoles {
   int channel = -1;
 
   int rank() const { return 3 + (batch >= 0 ? 1 : 0) + (channel >= 0 ? 1 : 0); }
+  bool operator==(const AxisRoles&) const = default;
 };
+
+std::array<int64_t, 3> SpatialSizes(const Shape& shape, const AxisRoles& roles);
 
 // An input as it is sent.
 struct Placement {
@@ -51,34 +54,37 @@ struct Placement {
   AxisOrder added_axes;
 };
 
-class Job {
+class PreparedRequest {
  public:
   // `main` becomes the first input of the model that `others` does not name.
-  Job(const JobOptions& options, ModelInfo model, Volume main,
-      const std::map<std::string, Volume>& others);
+  PreparedRequest(const RequestOptions& options, ModelInfo model, Volume main,
+                  const std::map<std::string, Volume>& others);
 
   void AddInput(const std::string& name, const Volume& volume);
 
   const Request& request() const { return request_; }
   const Parameters& parameters() const { return parameters_; }
-  const Placement& main() const { return main_; }
+  const ModelInfo& model() const { return model_; }
+  const Placement& main() const { return placements_[0]; }
+  // The input along which the server measures an output's grid.
+  const Placement& grid_input() const;
+  bool is_pipeline() const { return model_.platform == "pipeline"; }
   bool is_operator() const { return model_.platform == "builtin"; }
   bool is_convolution() const { return is_operator() && model_.name.starts_with("conv3d"); }
   bool is_pooling() const { return is_operator() && model_.name.ends_with("_pool3d"); }
   bool Is(const std::string& builtin) const { return is_operator() && model_.name == builtin; }
-  // Null if there is no such input.
-  const TensorSpec* InputSpec(const std::string& name) const;
 
  private:
   const TensorInfo& Declared(const std::string& name) const;
   std::optional<AxisRoles> WantedRoles(const std::string& name) const;
+  Placement PlaceScan(Volume scan, bool reversed);
   Array PlainFilter(const Array& taps);
-  void Add(const std::string& name, const Array& array, DataType type);
+  void Add(const std::string& name, Placement placement, DataType type);
 
   ModelInfo model_;
   Parameters parameters_;
-  Placement main_;
   Request request_;
+  std::vector<Placement> placements_;  // One for each of the request's inputs.
 };
 
 }  // namespace cuboid::client

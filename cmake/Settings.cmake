@@ -11,6 +11,21 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
 add_compile_definitions(EIGEN_DONT_PARALLELIZE)
 
+# A target with the property CUBOID_UNSANITIZED is compiled exactly as for release, so ccache has it.
+if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  set(CUBOID_SANITIZED_ISAS "Avx2;Avx512;Neon" CACHE STRING "Instruction sets to instrument")
+  set(CMAKE_CXX_FLAGS_SANITIZE ${CMAKE_CXX_FLAGS_RELEASE})
+  # Only the kernels, and the loops that they are tested against, compute
+  # enough to repay optimising.
+  set(in_kernels $<STREQUAL:$<TARGET_PROPERTY:SOURCE_DIR>,${PROJECT_SOURCE_DIR}/kernels>)
+  set(is_reference $<STREQUAL:$<TARGET_PROPERTY:NAME>,cuboid_test_support>)
+  foreach(flag $<IF:$<OR:${in_kernels},${is_reference}>,-Og,-O0> -g1 -D_GLIBCXX_ASSERTIONS
+      -fsanitize=address -fsanitize=undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+    add_compile_options($<$<NOT:$<BOOL:$<TARGET_PROPERTY:CUBOID_UNSANITIZED>>>:${flag}>)
+  endforeach()
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})

@@ -16,7 +16,11 @@ function(cuboid_compile_kernels isa)
   # Highway is used as headers only, and its assertions would need its library.
   target_compile_definitions(cuboid_simd_${isa} PRIVATE
     CUBOID_ISA=k${isa} HWY_IS_DEBUG_BUILD=0 ${ARGN})
-  target_compile_options(cuboid_simd_${isa} PRIVATE $<$<CONFIG:Release>:-O3> -ffp-contract=off)
+  if(NOT isa IN_LIST CUBOID_SANITIZED_ISAS)
+    set_target_properties(cuboid_simd_${isa} PROPERTIES CUBOID_UNSANITIZED ON)
+    target_compile_options(cuboid_simd_${isa} PRIVATE $<$<CONFIG:Release,Sanitize>:-O3>)
+  endif()
+  target_compile_options(cuboid_simd_${isa} PRIVATE -ffp-contract=off)
   target_sources(cuboid_simd PRIVATE $<TARGET_OBJECTS:cuboid_simd_${isa}>)
 endfunction()
 cuboid_compile_kernels(Portable HWY_COMPILE_ONLY_SCALAR)

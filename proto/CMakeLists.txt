@@ -17,6 +17,7 @@ function(cuboid_proto name proto)
   target_link_libraries(${name}_proto PUBLIC protobuf::libprotobuf)
   add_library(${name}_grpc STATIC EXCLUDE_FROM_ALL ${stem}.grpc.pb.cc)
   target_link_libraries(${name}_grpc PUBLIC ${name}_proto PkgConfig::GRPC)
+  set_target_properties(${name}_proto ${name}_grpc PROPERTIES CUBOID_UNSANITIZED ON)
 endfunction()
 
 cuboid_proto(cuboid_v1 cuboid/v1/cuboid.proto)

@@ -10,6 +10,9 @@ cache=${CUBOID_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cuboid}
 mkdir -p "$cache"
 export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 
+# shellcheck disable=SC2034  # For the scripts that source this file.
+lint_packages=(clang-format clang-tidy libomp-dev shellcheck git)
+
 step() { printf '\n== [%d s] %s\n' "$SECONDS" "$*" >&2; }
 
 fail() {
@@ -53,10 +56,14 @@ use_venv() {
     cmp -s "$2" "$venv/requirements.txt" && exit
     step "Installing $2 in $venv"
     /usr/bin/python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$2"
+    # uv fetches and unpacks in parallel, which counts with PyTorch's gigabytes.
+    "$venv/bin/pip" install --quiet --disable-pip-version-check uv==0.13.15
+    "$venv/bin/uv" pip install --quiet --system-certs --python "$venv" --requirement "$2"
     cp "$2" "$venv/requirements.txt"
   ) 9>"$venv.lock"
   export PATH=$venv/bin:$PATH
+  # uv leaves bytecode to the first import. Without it, every import of PyTorch takes many seconds.
+  unset PYTHONDONTWRITEBYTECODE
 }
 
 # need_conda NAME PACKAGE...: installs packages that Debian lacks in $cache/NAME.

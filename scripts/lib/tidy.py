@@ -1,8 +1,10 @@
-"""Runs clang-tidy on source files, in parallel, and remembers which ones passed.
+"""Runs clang-tidy in parallel on the source files whose verdict may have changed.
 
-A pass is remembered under a hash of all that can change it: clang-tidy's version and settings, the
-compiler flags, and the text of the file and of every header that it includes. Headers are checked
-through the files that include them.
+Headers are checked through the files that include them. A file is left out in two cases:
+
+- It passed before on this machine, with the same clang-tidy, settings, flags and included text.
+- Nothing that it includes, and no setting, differs from a commit at which every file passed. This
+  needs no cache, so it holds in a fresh clone.
 """
 
 import argparse
@@ -13,11 +15,13 @@ import os
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
+BUILD = ROOT / "build" / "lint"
+SETTINGS = {".clang-tidy", "CMakeLists.txt", "CMakePresets.json", "build-packages.txt", "tidy.py"}
 
 
 def read_flags() -> dict[Path, list[str]]:
@@ -43,26 +47,62 @@ def digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def fingerprint(source: Path, flags: list[str], version: str) -> str | None:
+def included_files(source: Path, flags: list[str]) -> list[str]:
+    """The source and all that it includes. Empty if it cannot be preprocessed."""
     rule = subprocess.run(["c++", *flags, "-M", source], capture_output=True, text=True)
-    if rule.returncode != 0:
-        return None
-    files = shlex.split(rule.stdout.replace("\\\n", " "))[1:]
+    return shlex.split(rule.stdout.replace("\\\n", " "))[1:] if rule.returncode == 0 else []
+
+
+def fingerprint(files: list[str], flags: list[str], version: str) -> str:
     parts = [version, digest(str(ROOT / ".clang-tidy")), *flags, *files, *map(digest, files)]
     return hashlib.sha256("\n".join(parts).replace(str(ROOT), "").encode()).hexdigest()
 
 
-def check(source: Path, flags: list[str], version: str, cache: Path) -> bool:
-    key = fingerprint(source, flags, version)
-    if key and (cache / key).exists():
-        return True
+def changes_since(commit: str) -> set[Path] | None:
+    """The files that differ from the commit's, untracked ones too. None if git lacks the commit."""
+    names = []
+    for command in (
+        ["diff", "-z", "--name-only", "--no-renames", commit, "--"],
+        ["ls-files", "-z", "--others", "--exclude-standard"],
+    ):
+        result = subprocess.run(["git", *command], cwd=ROOT, capture_output=True, text=True)
+        if result.returncode != 0:
+            return None
+        names += result.stdout.split("\0")[:-1]
+    return {ROOT / name for name in names}
+
+
+def is_affected(source: Path, files: list[str], changes: set[Path]) -> bool:
+    """Whether the changes can alter the verdict on `source`, which includes `files`."""
+    included = {Path(os.path.normpath(file)) for file in files}
+    includes_generated_code = any(BUILD in path.parents for path in included)
+    for path in changes:
+        if path.name in SETTINGS or path.suffix == ".cmake":
+            # Flags pass from a library to its users, and nothing uses the tests or benchmarks.
+            top = path.relative_to(ROOT).parts[0]
+            if top not in ("tests", "bench") or ROOT / top in source.parents:
+                return True
+        if path in included or (path.suffix == ".proto" and includes_generated_code):
+            return True
+    return False
+
+
+def check(
+    source: Path, flags: list[str], version: str, cache: Path, changes: set[Path] | None
+) -> str:
+    files = included_files(source, flags)
+    if files and changes is not None and not is_affected(source, files, changes):
+        return "unaffected since the recorded commit"
+    passed_before = cache / fingerprint(files, flags, version)
+    if files and passed_before.exists():
+        return "passed before"
     command = ["clang-tidy", "--quiet", str(source), "--", *flags, "-Wno-unknown-warning-option"]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
-    elif key:
-        (cache / key).touch()
-    return result.returncode == 0
+        return "failed"
+    passed_before.touch()
+    return "passed"
 
 
 def main() -> int:
@@ -72,6 +112,7 @@ def main() -> int:
         "--include", action="append", default=[], help="for files outside the build"
     )
     parser.add_argument("--skip", type=Path, help="a file whose headers are not installed")
+    parser.add_argument("--clean-commit", help="a commit at which every file passed")
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
@@ -83,12 +124,13 @@ def main() -> int:
         print(f"Skipping {args.skip}, whose headers are not installed")
         args.files.remove(args.skip)
     sources = sorted(filter(Path.exists, {f.resolve().with_suffix(".cc") for f in args.files}))
+    changes = changes_since(args.clean_commit) if args.clean_commit else None
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = sum(
-            pool.map(lambda s: check(s, flags.get(s, other), version, args.cache), sources)
+        verdicts = Counter(
+            pool.map(lambda s: check(s, flags.get(s, other), version, args.cache, changes), sources)
         )
-    print(f"{passed} of {len(sources)} source files are clean")
-    return int(passed < len(sources))
+    print(f"Of {len(sources)} source files:", ", ".join(f"{n} {v}" for v, n in verdicts.items()))
+    return int(verdicts["failed"] > 0)
 
 
 if __name__ == "__main__":

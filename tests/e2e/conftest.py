@@ -1,13 +1,18 @@
 """Fixtures that run the real binaries, from build/bin or from $CUBOID_BIN_DIR."""
 
+import contextlib
 import os
 import re
+import shutil
 import subprocess
 import time
 import urllib.request
 from pathlib import Path
 
 import pytest
+
+import cuboid
+from cuboid._import import import_model
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN_DIR = Path(os.environ.get("CUBOID_BIN_DIR", ROOT / "build" / "bin")).resolve()
@@ -112,3 +117,37 @@ def shared_dir():
     if not path.is_dir():
         pytest.skip("../shared is absent")
     return path
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory):
+    """made(name, make) gives a folder that make(folder) has filled, once.
+
+    Set CUBOID_KEEP_MODELS to a folder to keep them, such as trained models, between runs.
+    """
+    root = Path(os.environ.get("CUBOID_KEEP_MODELS") or tmp_path_factory.mktemp("made"))
+
+    def once(name, make):
+        folder = root / name
+        if not (folder / ".done").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            make(folder)
+            (folder / ".done").touch()
+        return folder
+
+    return once
+
+
+@pytest.fixture
+def serve_import(tmp_path, start_server, monkeypatch):
+    """serve_import(source, ...) imports tmp_path/served/model, and gives a client of its server."""
+    monkeypatch.setenv("PATH", f"{BIN_DIR}{os.pathsep}{os.environ['PATH']}")
+    with contextlib.ExitStack() as clients:
+
+        def start(source, **options):
+            import_model(str(source), tmp_path / "served" / "model", **options)
+            server = start_server("--model-dir", tmp_path / "served")
+            return clients.enter_context(cuboid.Client(server.address))
+
+        yield start

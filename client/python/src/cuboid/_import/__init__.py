@@ -58,6 +58,11 @@ def import_model(
 
 
 def _translate(source: Source, postprocessing: Path | None) -> Pipeline:
+    import torch
+
+    # Recent versions of PyTorch lack this decorator. MONAI uses it, and so does timm, which nnU-Net
+    # imports while it looks for a trainer.
+    vars(torch.jit).setdefault("interface", lambda cls: cls)
     if isinstance(source, NnunetSource):
         from . import nnunet
 

@@ -6,16 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from monai.bundle import ConfigParser
 
-# MONAI decorates two classes with this, which recent versions of PyTorch lack.
-vars(torch.jit).setdefault("interface", lambda cls: cls)
-
-from monai.bundle import ConfigParser  # noqa: E402
-
-from . import bundle_steps  # noqa: E402
-from .checkpoints import load_checkpoint, load_weights  # noqa: E402
-from .pipeline import Json, Network, Pipeline, Refused  # noqa: E402
-from .sources import BundleSource, read_json  # noqa: E402
+from . import bundle_steps
+from .checkpoints import load_checkpoint, load_weights
+from .pipeline import Json, Network, Pipeline, Refused
+from .sources import BundleSource, read_json
 
 # These cannot change a label.
 _HARMLESS_HANDLERS = re.compile(
@@ -66,13 +62,14 @@ class _Configuration:
             raise Refused(f"MONAI cannot build '{key}' of {name}: {cause}") from error
 
     def _kind(self, key: str) -> str:
-        """The class of a component that is switched on, and "" otherwise."""
+        """A component's class, or the expression in its place. "" if it is absent or disabled."""
         key = self.follow(key)
         if not isinstance(self.raw(key), dict):
-            return ""
+            return str(self.raw(key) or "")
         switch = f"{key}#_disabled_"
         disabled = self.raw(switch) and str(self.build(switch)).lower() == "true"
-        return "" if disabled else str(self.raw(f"{key}#_target_", "")).rpartition(".")[2]
+        target = "" if disabled else str(self.raw(f"{key}#_target_", ""))
+        return target.rpartition(".")[2] if target.startswith("monai.") else target
 
     def _handlers(self) -> list[str]:
         key = self.follow("evaluator#val_handlers" if self.raw("evaluator") else "handlers")

@@ -116,8 +116,6 @@ class Model:
         turned = add("transpose", turned, order=[2 - axis for axis in self.plans.transpose_forward])
         cropped = add("crop", turned)
         rules = [self._normalization(channel) for channel in range(len(self.channels))]
-        x = self._resample(pipeline, add("normalize", cropped, channels=rules), "data")
-
         if stage := self._plan.previous_stage_name:
             first = Model(self._source.previous_stage(stage))
             if first.configuration != stage:
@@ -125,9 +123,9 @@ class Model:
             coarse = first.add_steps(
                 pipeline, scan, f"{prefix}first_", overlap=overlap, flips=flips
             )
-            labels = self._resample(pipeline, coarse.labels, "seg")
-            masks = add("one_hot", labels, labels=list(map(int, self.classes.foreground_labels)))
-            x = add("join", [x, masks])
+            x = self._add_cascade_input(pipeline, cropped, rules, coarse.labels)
+        else:
+            x = self._resample(pipeline, add("normalize", cropped, channels=rules), "data")
 
         files = []
         for fold, network in self._networks.items():
@@ -156,6 +154,22 @@ class Model:
         # The sigmoid is above a half where the logit is above 0.
         order = list(map(int, self.classes.regions_class_order))
         return Results(logits, add("regions", logits, labels=order, above=0))
+
+    def _add_cascade_input(
+        self, pipeline: Pipeline, scan: str, rules: list[Json], labels: str
+    ) -> str:
+        """The scan, and a channel for each label of the first stage."""
+        add, mask = pipeline.add, None
+        foreground = list(map(int, self.classes.foreground_labels))
+        if any(rule.get("voxels") == "filled" for rule in rules):
+            # nnU-Net widens the mask by the labels, and resamples what lies outside as a label of
+            # its own. So here 0 is outside, 1 the background, and every other label one higher.
+            raised = add("relabel", labels, table=[0, *range(2, max(foreground) + 2)])
+            labels = mask = add("merge", [add("mask", scan), raised])
+            foreground = [label + 1 for label in foreground]
+        x = self._resample(pipeline, add("normalize", scan, channels=rules, mask=mask), "data")
+        masks = add("one_hot", self._resample(pipeline, labels, "seg"), labels=foreground)
+        return add("join", [x, masks])
 
     def _normalization(self, channel: int) -> Json:
         match scheme := self._plan.normalization_schemes[channel]:

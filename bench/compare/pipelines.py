@@ -1,0 +1,196 @@
+"""Times whole commands, from a CT on disk to its labels on disk, beside the original tools."""
+
+import argparse
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+
+import nibabel
+import numpy as np
+import psutil
+
+from . import BIN, report
+from . import pipelines_inputs as inputs
+from .pipelines_models import totalsegmentator_environment
+from .report import number
+
+ROWS = {
+    "nnunet": "nnU-Net, one fold, no flips",
+    "flips": "nnU-Net, one fold, eight flips",
+    "openvino": "nnU-Net with its network on OpenVINO, no flips",
+    "monai": "MONAI bundle",
+    "totalsegmentator": "TotalSegmentator `total`",
+}
+CUBOID_PREDICT = [sys.executable, "-m", "cuboid._predict"]
+PEERS = [sys.executable, "-m", "compare.pipelines_peers"]
+TOOLS = Path(sys.executable).parent
+
+
+@dataclass
+class Job:
+    """`ours` are cuboid-predict's flags. `theirs` is a command that writes one label file."""
+
+    ours: list[object]
+    theirs: list[object]
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Cost:
+    seconds: float
+    peak_bytes: int
+
+
+def resident_bytes(root: psutil.Process) -> int:
+    """Of a tree of processes. Libraries and shared memory count once, not once for each process."""
+    sizes = []
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            found = dict(re.findall(r"(\w+):\s+(\d+) kB", status))
+            sizes.append(
+                [int(found.get(k, 0)) for k in ("RssAnon", "RssFile", "RssShmem", "VmHWM")]
+            )
+    own, files, shared, peaks = zip(*sizes)
+    # One process's own peak may fall between two looks.
+    return 1024 * max(sum(own) + max(files) + max(shared), *peaks)
+
+
+def measure(command: Sequence[object], variables: Mapping[str, str]) -> Cost:
+    with TemporaryFile("a+") as log:
+        start, peak = time.perf_counter(), 0
+        arguments = list(map(str, command))
+        with subprocess.Popen(
+            arguments, stdout=log, stderr=log, env={**os.environ, **variables}
+        ) as process:
+            tree = psutil.Process(process.pid)
+            while process.returncode is None:
+                peak = max(peak, resident_bytes(tree))
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.1)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(arguments)} failed:\n{log.read()[-3000:]}")
+        return Cost(time.perf_counter() - start, peak)
+
+
+def describe(row: str, cache: Path, scan: Path, output: Path) -> Job:
+    if row == "monai":
+        bundle = inputs.bundle(cache)
+        theirs = [*PEERS, "monai", "run", "--config_file", bundle / "configs" / "inference.json"]
+        theirs += ["--meta_file", bundle / "configs" / "metadata.json", "--bundle_root", bundle]
+        return Job(["-m", bundle], [*theirs, "--dataset_dir", scan.parent, "--output_dir", output])
+    if row == "totalsegmentator":
+        return Job(
+            ["-m", "totalsegmentator:total"],
+            [*PEERS, row, "-i", scan, "-o", output / scan.name, "--ml", "-d", "cpu"],
+            totalsegmentator_environment(inputs.totalsegmentator(cache)),
+        )
+    results = inputs.nnunet(cache)
+    flags: list[object] = ["-d", 1, "-c", "3d_fullres", "-f", 0, "-device", "cpu"]
+    flags += [] if row == "flips" else ["--disable_tta"]
+    program: list[object] = [TOOLS / "nnUNetv2_predict"]
+    if row == "openvino":
+        network = cache / "onnx" / "fold_0.onnx"
+        if not network.exists():
+            command = [sys.executable, "-m", "cuboid._import.command", results / inputs.NNUNET]
+            measure([*command, "-o", network.parent], {})
+        program = [*PEERS, "openvino", network]
+    theirs = [*program, *flags, "-i", scan.parent, "-o", output]
+    return Job(flags, theirs, {"nnUNet_results": str(results)})
+
+
+def read_labels(folder: Path) -> np.ndarray:
+    (path,) = folder.glob("*.nii.gz")
+    return np.asarray(nibabel.Nifti1Image.from_filename(path).dataobj)
+
+
+def border_share(labels: np.ndarray) -> float:
+    """Cuboid interpolates scores only near borders, so its time depends a little on this."""
+    inner = labels[1:, 1:, 1:]
+    others = labels[:-1, 1:, 1:], labels[1:, :-1, 1:], labels[1:, 1:, :-1]
+    return float(np.mean(np.logical_or.reduce([inner != other for other in others])))
+
+
+def run_row(row: str, args: argparse.Namespace) -> tuple[list[str], dict[str, object]] | None:
+    scan = inputs.scan(args.cache, args.size)
+    with TemporaryDirectory() as scratch:
+        warm, ours, theirs = (Path(scratch, name) for name in ("warm", "ours", "theirs"))
+        theirs.mkdir()
+        job = describe(row, args.cache, scan, theirs)
+        variables = job.variables | {"XDG_CACHE_HOME": str(args.cache / "imports")}
+
+        def predict(source: Path, output: Path, *flags: str) -> Cost:
+            command = [*CUBOID_PREDICT, *job.ours, *flags, "-i", source.parent, "-o", output]
+            return measure(command, variables)
+
+        # Imports the model, unless the cache has it.
+        predict(inputs.scan(args.cache, (16, 16, 16)), warm, "--disable_tta")
+        if args.prepare:
+            return None
+        cost = predict(scan, ours)
+        labels = read_labels(ours)
+        data: dict[str, object] = {"row": row, "size": args.size, "cuboid": asdict(cost)}
+        data |= {"labels": len(np.unique(labels)), "borders": border_share(labels)}
+        cells = [ROWS[row], f"{data['labels']}, {data['borders']:.1%}"]
+        cells += [number(cost.seconds, " s"), number(cost.peak_bytes / 2**30, " GiB")]
+        if args.alone:
+            return [*cells, *["–"] * 5], data
+        peer = measure(job.theirs, job.variables)
+        data |= {"tool": asdict(peer), "equal": float(np.mean(labels == read_labels(theirs)))}
+    cells += [number(peer.seconds, " s"), number(peer.peak_bytes / 2**30, " GiB")]
+    cells += [number(peer.seconds / cost.seconds, "×"), f"{cost.peak_bytes / peer.peak_bytes:.0%}"]
+    return [*cells, f"{data['equal']:.4%}"], data
+
+
+def main() -> None:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("CUBOID_CACHE", home / "cuboid")) / "bench-pipelines"
+    parser = report.make_parser(__doc__)
+    parser.add_argument("--only", type=report.names, default=list(ROWS), help=",".join(ROWS))
+    parser.add_argument(
+        "--size",
+        type=lambda text: tuple(map(int, text.split(","))),
+        default=(512, 512, 300),
+        help=f"the scan's three sides, in voxels of {inputs.SCAN_SPACING} mm",
+    )
+    parser.add_argument("--cache", type=Path, default=cache, help="for scans, models and imports")
+    parser.add_argument("--prepare", action="store_true", help="only fill the cache")
+    parser.add_argument("--alone", action="store_true", help="time Cuboid without the tools")
+    args = parser.parse_args()
+    if unknown := set(args.only) - set(ROWS):
+        parser.error(f"there is no row {', '.join(sorted(unknown))}")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+    os.environ["nnUNet_def_n_proc"] = str(args.threads)  # noqa: SIM112
+
+    size = "×".join(map(str, args.size))
+    text = (
+        f"Whole commands on a {size} CT, one run each, with Cuboid's import cached. Memory is the "
+        "peak of all of a command's processes. Borders are voxels whose label differs from a "
+        "neighbour's."
+    )
+    header = ["job", "labels, borders", "Cuboid", "memory", "tool", "memory"]
+    header += ["speed-up", "share of memory", "equal labels"]
+    rows, data = [], []
+    for row in args.only:
+        if result := run_row(row, args):
+            rows.append(result[0])
+            data.append(result[1])
+            print(" | ".join(result[0]), flush=True)
+    if rows:
+        suite = "-".join(["pipelines", *(args.only if args.only != list(ROWS) else [])])
+        report.write(args, suite, [text, report.table(header, rows)], data)
+    if any(run.get("equal", 1) < 0.999 for run in data):  # type: ignore[operator]
+        raise SystemExit("fewer than 99.9% of the labels equal the original tool's")
+
+
+if __name__ == "__main__":
+    main()

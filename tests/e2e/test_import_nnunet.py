@@ -267,7 +267,7 @@ def test_a_model_that_nnunet_planned_and_trained_through_the_commands(made, bin_
         variables = {
             f"nnUNet_{each}": str(root / each) for each in ("raw", "preprocessed", "results")
         }
-        variables |= {"nnUNet_n_proc_DA": "0", "nnUNet_compile": "false"}
+        variables |= {"nnUNet_n_proc_DA": "1", "nnUNet_compile": "false"}
         variables |= {"PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}"}
         variables |= {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(tmp_path)}
         subprocess.run(list(map(str, command)), check=True, env=os.environ | variables)

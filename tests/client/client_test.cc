@@ -129,7 +129,8 @@ Error FailureOf(const std::function<void()>& call) {
 
 TEST(Client, FollowsAnyUploadOrderAndPlacesAnyBoxes) {
   std::mt19937 random(1);
-  const Tensor input = Ramp({23, 41, 5, 37});
+  const Tensor input = Ramp({23, 41, 9, 37});
+  ASSERT_GT(input.spec().bytes(), kChunkBytes);  // Or it would ride in the header.
   for (int round = 0; round < 12; ++round) {
     AxisOrder order = IdentityOrder(4);
     std::shuffle(order.begin(), order.end(), random);
@@ -152,7 +153,7 @@ TEST(Client, SmallInputsRideInTheHeaderEvenBehindLargeOnes) {
         EXPECT_EQ(context.client_metadata().find("authorization")->second, "Bearer sesame");
         return grpc::Status(grpc::INVALID_ARGUMENT, "no thanks");
       });
-  const Tensor large = Ramp({1 << 17});
+  const Tensor large = Ramp({kChunkBytes / 4});
   const Tensor small = Ramp({3});
   const Error error = FailureOf([&] {
     Client({.server = server.address(), .token = "sesame"})
@@ -227,7 +228,7 @@ TEST(Client, StartsOverWhenTheServerGoesAwayMidStream) {
   std::atomic<int> failures = 2;
   const ScriptedServer server([&](auto& context, const v1::RunHeader& header, Stream& stream) {
     if (failures-- <= 0) return Echo({1, 1 << 16}, {0, 1})(context, header, stream);
-    v1::RunResponse response = Acceptance(v1::DATA_TYPE_INT32, {4, 1 << 16});
+    v1::RunResponse response = Acceptance(v1::DATA_TYPE_INT32, {8, 1 << 16});
     v1::Upload& upload = *response.mutable_acceptance()->add_uploads();
     for (const int axis : {0, 1}) upload.add_axis_order(axis);
     for (const int size : {1, 1 << 16}) upload.add_box_shape(size);
@@ -235,7 +236,7 @@ TEST(Client, StartsOverWhenTheServerGoesAwayMidStream) {
     stream.Write(response);
     return grpc::Status(grpc::UNAVAILABLE, "draining");
   });
-  const Tensor input = Ramp({4, 1 << 16});
+  const Tensor input = Ramp({8, 1 << 16});
   EXPECT_TRUE(Same(server.client().Run(RequestFor(input)).outputs.at("y"), input));
   EXPECT_EQ(server.calls(), 3);
 

@@ -18,6 +18,9 @@ constexpr auto kIdleAfter = std::chrono::minutes(1);
 // A message or a plan this small may wait even when all memory is reserved: the transport's share
 // covers it.
 constexpr int64_t kAlwaysHeld = int64_t{64} << 10;
+// What a request of unknown size reserves for each other that is arriving, and at most.
+constexpr int64_t kBlindStepBytes = int64_t{512} << 10;
+constexpr int64_t kMaxBlindBytes = int64_t{8} << 20;
 // So many tasks of one kind keep a worker busy while their clients send and read.
 constexpr int kAdmittedPerWorker = 4;
 
@@ -70,6 +73,11 @@ std::optional<Error> Reservation::HoldPlace(int64_t bytes, const std::optional<D
   const std::scoped_lock lock(scheduler.mutex_);
   if (scheduler.OverflowLocked() + scheduler.places_held_ > 0) {
     return QueueFull(scheduler.options_.max_queue);
+  }
+  // Nothing says that this one is large, but the more arrive at once, the more a mistake would
+  // cost.
+  if (bytes <= kSmallRequestBytes) {
+    bytes = std::clamp(scheduler.places_held_ * kBlindStepBytes, bytes, kMaxBlindBytes);
   }
   // A flood's messages would otherwise fill the memory, and push out the caches that serve it.
   const int64_t limit = flood ? scheduler.capacity() / 4 * 3 : scheduler.common_capacity();

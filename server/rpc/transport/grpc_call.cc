@@ -19,10 +19,8 @@ using std::chrono::milliseconds;
 constexpr int64_t kSlowestBytesPerSecond = int64_t{2} << 20;
 // Time for a small message to arrive among the large ones of a busy connection.
 constexpr milliseconds kTrialWait(25);
-// A request keeps its reservation for this long, and a millisecond more for each of these bytes.
-// A client that is slower must not keep others out, and is left to the UploadGuard.
-constexpr milliseconds kReservationLasts(250);
-constexpr int64_t kReservedBytesPerMillisecond = int64_t{64} << 10;
+// How often a request that holds a reservation has to show that its bytes are coming.
+constexpr milliseconds kProgressPeriod(1000);
 // A cancellation fails a read as a half-close does, and its own event can lag by a moment.
 constexpr milliseconds kCancellationLag(4);
 // A small message has ended after so many steps of inflating.
@@ -90,11 +88,7 @@ bool GrpcCall::Tick(Clock::duration patience) {
   const Clock::time_point now = Clock::now();
   if (handler_ && trial_ != Trial::kNone) ContinueTrial(now);
   if (handler_ && read_failed_at_ && now - *read_failed_at_ >= kCancellationLag) RequestFence();
-  if (reservation_ && !inflation_ &&
-      now - asked_at_ >
-          kReservationLasts + milliseconds(reservation_->bytes() / kReservedBytesPerMillisecond)) {
-    reservation_.reset();
-  }
+  if (reservation_ && !inflation_ && !DeservesReservation(now, patience)) reservation_.reset();
   Tell([patience](Handler& handler) { handler.OnTick(patience); });
 
   std::unique_lock lock(mutex_);
@@ -215,9 +209,19 @@ Intake::Decision GrpcCall::AskIntake() {
   Intake::Decision decision = reception_.intake.Decide(*connection_, deadline());
   if (decision.refusal) return decision;
   reservation_ = std::move(decision.reservation);
-  asked_at_ = Clock::now();
+  asked_at_ = progress_at_ = Clock::now();
+  read_at_progress_ = connection_->read_by_last_message;
   trial_ = Trial::kNone;
   return decision;
+}
+
+// A client that stalls must not keep others out. Its upload goes on, under the UploadGuard alone.
+bool GrpcCall::DeservesReservation(Clock::time_point now, Clock::duration patience) {
+  if (now - asked_at_ > patience) return false;
+  if (now - progress_at_ < kProgressPeriod) return true;
+  progress_at_ = now;
+  const std::optional<int64_t> read = connection_->BytesRead();
+  return !read || *read - std::exchange(read_at_progress_, *read) >= kSmallRequestBytes;
 }
 
 void GrpcCall::ContinueTrial(Clock::time_point now) {

@@ -75,6 +75,7 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
 
   void StartRead(Expected expected);
   Intake::Decision AskIntake();
+  bool DeservesReservation(Clock::time_point now, Clock::duration patience);
   void ContinueTrial(Clock::time_point now);
   bool HasSentMuch() const;
   void OnRead(bool ok);
@@ -105,6 +106,8 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   std::optional<Clock::time_point> read_failed_at_;
   Trial trial_ = Trial::kNone;
   Clock::time_point asked_at_;
+  Clock::time_point progress_at_;
+  int64_t read_at_progress_ = 0;
   std::unique_ptr<Reservation> reservation_;
   std::shared_ptr<Inflation> inflation_;
 

@@ -86,7 +86,14 @@ void UploadGuard::LookIfDue(Clock::time_point now) {
   while (room < 0) {
     {
       const std::scoped_lock lock(mutex_);
-      can_help = EndLargestLocked() || EndIdleLocked();
+      // Those that are left go on growing, so it frees more than is missing.
+      int64_t freed = 0;
+      while (freed < engine_.memory().transport / 2 - room) {
+        const int64_t bytes = EndLargestLocked();
+        if (bytes == 0) break;
+        freed += bytes;
+      }
+      can_help = freed > 0 || EndIdleLocked();
     }
     // A call's memory takes a moment to come back, which is worth waiting for if there is time.
     if (!can_help || room > -engine_.memory().transport / 4) break;
@@ -99,7 +106,7 @@ void UploadGuard::LookIfDue(Clock::time_point now) {
 
 // Bytes are counted by connection. Within one, the blame goes to the newest of the calls whose
 // messages are most likely to be large.
-bool UploadGuard::EndLargestLocked() {
+int64_t UploadGuard::EndLargestLocked() {
   struct Suspects {
     Upload* oldest = nullptr;
     Upload* newest = nullptr;
@@ -125,16 +132,17 @@ bool UploadGuard::EndLargestLocked() {
     const int64_t harmless = suspects.oldest->expected == Expected::kChunk
                                  ? suspects.count * 2 * kChunkBytes
                                  : 2 * kSmallRequestBytes;
-    const int64_t bytes =
-        before && now ? *now - *before - harmless : (engine_.UploadsTakeMemory() ? 1 : 0);
+    const int64_t bytes = before && now
+                              ? *now - *before - harmless
+                              : (engine_.UploadsTakeMemory() ? engine_.memory().transport : 0);
     if (bytes <= most) continue;
     most = bytes;
     victim = suspects.newest;
   }
-  if (victim == nullptr) return false;
+  if (victim == nullptr) return 0;
   victim->ended = true;
   victim->end(too_large_);
-  return true;
+  return CeilDiv(most, by_connection[victim->connection].count);
 }
 
 // Thousands of calls that send nothing fill the memory too.

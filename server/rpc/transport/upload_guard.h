@@ -49,8 +49,9 @@ class UploadGuard {
 
  private:
   void Run();
-  // Both return false if no call is to blame.
-  bool EndLargestLocked();
+  // Returns about how much memory that frees, or zero if no call is to blame.
+  int64_t EndLargestLocked();
+  // Returns false if there are only a few.
   bool EndIdleLocked();
 
   Engine& engine_;

@@ -30,6 +30,7 @@ from local_server import BIN_DIR, MIB, local_server, peak_memory
 LIMIT = 256 * MIB
 APIS = {"oip": "ModelInfer", "stream": "Run"}
 OVERLOAD = 10
+TRIALS = 100
 DEADLINE_CALLS = 20
 FLOOD = "conv3d --shape 1,32,32,32,16 --shape filter=5,5,5,16,16"
 TINY = "transpose --shape 4,4,4 --rate 20"
@@ -73,8 +74,12 @@ def load(address: str, api: str, seconds: float, workload: str) -> list[Stage]:
         report = Path(folder) / "report.json"
         flags = f"--server {address} --api {api} --duration {seconds} --retries 0 --check"
         command = [str(BIN_DIR / "cuboid"), "load", *workload.split(), *flags.split()]
-        done = subprocess.run([*command, "--json", str(report)], capture_output=True, text=True)
-        if not report.exists():
+        # It begins with a trial call, which another workload's flood may push out.
+        for _ in range(TRIALS):
+            done = subprocess.run([*command, "--json", str(report)], capture_output=True, text=True)
+            if report.exists():
+                break
+        else:
             raise RuntimeError(f"cuboid load {workload} failed: {done.stderr}")
         stages: list[Stage] = json.loads(report.read_text())["stages"]
         return stages
@@ -120,7 +125,8 @@ def flood(api: str, seconds: float) -> Iterator[bool]:
             slowest = tiny["latency_ms"]["max"]
             yield report(
                 has_only(tiny) and slowest < 100,
-                f"{label}: tiny calls took at most {slowest:.0f} ms; {tiny['statuses']}",
+                f"{label}: tiny calls took at most {slowest:.0f} ms; {tiny['statuses']}"
+                f" {tiny['first_errors'] or ''}",
             )
         yield stayed_within_limit(server, f"{APIS[api]}, the flood")
 

@@ -3,10 +3,10 @@
 namespace cuboid::server {
 namespace {
 
-class DiskTask final : public Task {
+class DiskActivity final : public Activity {
  public:
-  DiskTask(Scheduler& disk, std::shared_ptr<Call> call, std::function<Outgoing()> answer)
-      : Task(disk), call_(std::move(call)), answer_(std::move(answer)) {}
+  DiskActivity(Scheduler& disk, std::shared_ptr<Call> call, std::function<Outgoing()> answer)
+      : Activity(disk), call_(std::move(call)), answer_(std::move(answer)) {}
 
   Next Advance(const Team& team) noexcept override {
     try {
@@ -42,7 +42,7 @@ class UnaryHandler final : public QuestionHandler {
     }
     const auto answer = [answer = answer_, message] { return answer(message); };
     Scheduler& disk = access_ == Access::kLoad ? backend_.loads : backend_.listings;
-    disk.Submit(std::make_shared<DiskTask>(disk, call_, answer), 0);
+    disk.Submit(std::make_shared<DiskActivity>(disk, call_, answer), 0);
   }
 
  private:

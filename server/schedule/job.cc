@@ -27,10 +27,12 @@ bool IsNews(const Progress& now, const Progress& told) {
          now.done * kProgressReports / now.total != told.done * kProgressReports / now.total;
 }
 
-class RunningJob final : public Job, public Task, public std::enable_shared_from_this<RunningJob> {
+class RunningJob final : public Job,
+                         public Activity,
+                         public std::enable_shared_from_this<RunningJob> {
  public:
   RunningJob(Engine& engine, JobRequest request, std::shared_ptr<JobObserver> observer)
-      : Task(engine.scheduler(), DemandOf(request)),
+      : Activity(engine.scheduler(), DemandOf(request)),
         engine_(engine),
         quick_key_(QuickRequests::KeyOf(request)),
         request_(std::move(request)),

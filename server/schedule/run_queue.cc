@@ -10,7 +10,7 @@ using Seconds = std::chrono::duration<double>;
 constexpr size_t kSamples = 5;
 // Allows for noise: what is admitted with no time to spare often ends just too late.
 constexpr double kMargin = 1.25;
-// The share of its cost after which a task is well under way.
+// The share of its cost after which an activity is well under way.
 constexpr double kBegun = 0.1;
 constexpr double kDoubt = 15.0 / 16;
 
@@ -99,7 +99,7 @@ std::optional<Clock::duration> RunQueue::WouldBeLate(const Ticket& ticket, Clock
       if (other == &ticket || other->asleep) continue;
       ++rivals;
       if (its_arrival > arrival) continue;
-      // Another kind's task counts whole, since under load the next takes its place.
+      // Another kind's activity counts whole, since under load the next takes its place.
       const double done = kind == demand.kind ? Seconds(other->spent).count() : 0;
       work += std::max(unit * other->demand.size - done, 0.0);
     }

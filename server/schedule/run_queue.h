@@ -1,7 +1,8 @@
 // Decides whose turn it is, and whether a deadline can be met. It reads no clock and takes no lock.
 //
-// Tasks of one kind form a lane and run oldest first, because equals that share a worker all finish
-// late. Lanes share the workers equally, so a small request passes a long one and none starves.
+// Activities of one kind form a lane and run oldest first, because equals that share a worker all
+// finish late. Lanes share the workers equally, so a small request passes a long one and none
+// starves.
 #pragma once
 
 #include <array>
@@ -17,32 +18,32 @@ namespace cuboid::server {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough for a task to make use of the caches that it warms.
+// Long enough for an activity to make use of the caches that it warms.
 inline constexpr auto kQuantum = std::chrono::milliseconds(10);
 
 // A request whose tensors are no larger is small. A client may also send this much on a
 // stream ahead of the server's reads.
 inline constexpr int64_t kSmallRequestBytes = int64_t{64} << 10;
 
-// What a task asks of the workers.
+// What an activity asks of the workers.
 struct Demand {
-  // Tasks of one kind cost about the same for each unit of `size`.
+  // Activities of one kind cost about the same for each unit of `size`.
   size_t kind = 0;
   double size = 1;
   Clock::time_point deadline = Clock::time_point::max();
-  // A small task has a part of the queue and of the memory that others cannot fill.
+  // A small activity has a part of the queue and of the memory that others cannot fill.
   bool is_small = false;
 };
 
-class Task;
+class Activity;
 
 class RunQueue {
  public:
-  // A task's place, which must not move between Add and Remove.
+  // An activity's place, which must not move between Add and Remove.
   struct Ticket {
-    Task* task = nullptr;
+    Activity* activity = nullptr;
     Demand demand;
-    // A task that waits for its client is in nobody's way.
+    // An activity that waits for its client is in nobody's way.
     bool asleep = false;
     int64_t arrival = 0;
     Clock::duration spent{};
@@ -53,7 +54,7 @@ class RunQueue {
   explicit RunQueue(int workers) : workers_(workers) {}
 
   void Add(Ticket& ticket);
-  // Learns its kind's cost from a task that succeeded or expired.
+  // Learns its kind's cost from an activity that succeeded or expired.
   void Remove(Ticket& ticket, Ending ending);
 
   // Makes it ready for a turn. An urgent one, which may be ready already, goes before all others.
@@ -65,8 +66,8 @@ class RunQueue {
   // How many of the kind there are, in any state.
   int64_t CountOf(size_t kind) const;
 
-  // If the task should be refused because it would end after its deadline, the time that it needs.
-  // One that is well under way, or has a worker to itself, is never refused.
+  // If the activity should be refused because it would end after its deadline, the time that it
+  // needs. One that is well under way, or has a worker to itself, is never refused.
   std::optional<Clock::duration> WouldBeLate(const Ticket& ticket, Clock::time_point now);
 
  private:
@@ -78,7 +79,7 @@ class RunQueue {
     Clock::duration virtual_time{};
   };
 
-  // What the last few tasks of a kind took, in seconds for each unit of size.
+  // What the last few activities of a kind took, in seconds for each unit of size.
   struct Cost {
     size_t kind = 0;
     std::vector<double> samples;

@@ -21,7 +21,7 @@ constexpr int64_t kAlwaysHeld = int64_t{64} << 10;
 // What a request of unknown size reserves for each other that is arriving, and at most.
 constexpr int64_t kBlindStepBytes = int64_t{512} << 10;
 constexpr int64_t kMaxBlindBytes = int64_t{8} << 20;
-// So many tasks of one kind keep a worker busy while their clients send and read.
+// So many activities of one kind keep a worker busy while their clients send and read.
 constexpr int kAdmittedPerWorker = 4;
 
 Error QueueFull(int max_queue) {
@@ -60,7 +60,7 @@ Error AsError(const std::exception& exception) {
   return {StatusCode::kInternal, exception.what()};
 }
 
-Task::~Task() { scheduler_.KeepOnly(*this, 0); }
+Activity::~Activity() { scheduler_.KeepOnly(*this, 0); }
 
 Reservation::~Reservation() {
   Yield();
@@ -126,29 +126,30 @@ Scheduler::~Scheduler() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
     const Error reason(StatusCode::kUnavailable, "the server is shutting down");
-    for (const auto& entry : tasks_) CancelLocked(*entry.first, reason);
+    for (const auto& entry : activities_) CancelLocked(*entry.first, reason);
   }
   work_available_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick) {
+void Scheduler::Submit(std::shared_ptr<Activity> activity, int64_t held_bytes, bool quick) {
   {
     std::unique_lock lock(mutex_);
-    RequireRoomLocked(task->ticket_.demand);
-    if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > LimitFor(*task, held_bytes)) {
+    RequireRoomLocked(activity->ticket_.demand);
+    if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > LimitFor(*activity, held_bytes)) {
       throw NoRoomToWait(held_bytes, reserved_, capacity());
     }
-    task->queued_since_ = Clock::now();
-    queue_.Add(task->ticket_);
-    if (const std::optional<Error> late = LatenessLocked(task->ticket_, task->queued_since_)) {
-      queue_.Remove(task->ticket_, RunQueue::Ending::kOther);
+    activity->queued_since_ = Clock::now();
+    queue_.Add(activity->ticket_);
+    if (const std::optional<Error> late =
+            LatenessLocked(activity->ticket_, activity->queued_since_)) {
+      queue_.Remove(activity->ticket_, RunQueue::Ending::kOther);
       throw Error(*late);
     }
-    ReserveLocked(*task, held_bytes);
-    MakeReadyLocked(*task);
-    Task* const key = task.get();
-    tasks_.emplace(key, std::move(task));
+    ReserveLocked(*activity, held_bytes);
+    MakeReadyLocked(*activity);
+    Activity* const key = activity.get();
+    activities_.emplace(key, std::move(activity));
     if (quick && queue_.ready() == 1) {
       RunNext(lock, 1, kQuickQuantum);
       if (queue_.ready() == 0) return;
@@ -157,31 +158,33 @@ void Scheduler::Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quic
   work_available_.notify_one();
 }
 
-void Scheduler::Wake(Task& task) {
+void Scheduler::Wake(Activity& activity) {
   {
     const std::scoped_lock lock(mutex_);
-    task.woken_ = task.state_ == Task::State::kRunning;
-    if (task.state_ != Task::State::kAsleep && task.state_ != Task::State::kAsleepInQueue) return;
-    task.queued_since_ = Clock::now();
-    MakeReadyLocked(task);
+    activity.woken_ = activity.state_ == Activity::State::kRunning;
+    if (activity.state_ != Activity::State::kAsleep &&
+        activity.state_ != Activity::State::kAsleepInQueue)
+      return;
+    activity.queued_since_ = Clock::now();
+    MakeReadyLocked(activity);
   }
   work_available_.notify_one();
 }
 
-void Scheduler::Cancel(Task& task, const Error& reason) {
+void Scheduler::Cancel(Activity& activity, const Error& reason) {
   const std::scoped_lock lock(mutex_);
-  CancelLocked(task, reason);
+  CancelLocked(activity, reason);
   AdmitLocked();
 }
 
-bool Scheduler::TryReserve(Task& task, int64_t bytes) {
+bool Scheduler::TryReserve(Activity& activity, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   if (reserved_ + bytes > common_capacity()) return false;
-  ReserveLocked(task, task.reserved_ + bytes);
+  ReserveLocked(activity, activity.reserved_ + bytes);
   return true;
 }
 
-void Scheduler::Share(Task& task, const void* object, int64_t bytes) {
+void Scheduler::Share(Activity& activity, const void* object, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   if (!sharers_.contains(object)) {
     if (bytes > kAlwaysHeld && reserved_ + bytes > capacity()) {
@@ -190,20 +193,20 @@ void Scheduler::Share(Task& task, const void* object, int64_t bytes) {
     reserved_ += bytes;
   }
   ++sharers_[object];
-  task.shared_ = object;
-  task.shared_bytes_ = bytes;
+  activity.shared_ = object;
+  activity.shared_bytes_ = bytes;
 }
 
-void Scheduler::KeepOnly(Task& task, int64_t bytes) {
+void Scheduler::KeepOnly(Activity& activity, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  if (const void* const object = std::exchange(task.shared_, nullptr)) {
-    if (task.jumped_queue_) reserved_by_jumpers_ -= task.shared_bytes_;
+  if (const void* const object = std::exchange(activity.shared_, nullptr)) {
+    if (activity.jumped_queue_) reserved_by_jumpers_ -= activity.shared_bytes_;
     if (--sharers_[object] == 0) {
       sharers_.erase(object);
-      reserved_ -= task.shared_bytes_;
+      reserved_ -= activity.shared_bytes_;
     }
   }
-  ReserveLocked(task, std::min(task.reserved_, bytes));
+  ReserveLocked(activity, std::min(activity.reserved_, bytes));
   AdmitLocked();
 }
 
@@ -218,7 +221,7 @@ Scheduler::Load Scheduler::load() const {
   const std::scoped_lock lock(mutex_);
   const int64_t queued = queue_.ready() + std::ssize(waiting_) + asleep_in_queue_;
   return {.queued = queued,
-          .active = std::ssize(tasks_) - queued,
+          .active = std::ssize(activities_) - queued,
           .reserved_bytes = reserved_,
           .waiting_for_memory = std::ssize(waiting_)};
 }
@@ -229,7 +232,7 @@ void Scheduler::Work() {
   std::unique_lock lock(mutex_);
   while (true) {
     if (!work_available_.wait_for(lock, kIdleAfter, has_work)) {
-      if (tasks_.empty() && options_.on_idle) {
+      if (activities_.empty() && options_.on_idle) {
         lock.unlock();
         options_.on_idle();
         lock.lock();
@@ -242,65 +245,65 @@ void Scheduler::Work() {
 }
 
 void Scheduler::RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum) {
-  Task& task = *queue_.Pop().task;
+  Activity& activity = *queue_.Pop().activity;
   const Clock::time_point start = Clock::now();
-  task.state_ = Task::State::kRunning;
-  task.woken_ = false;
-  task.time_queued_ += start - task.queued_since_;
-  if (!task.cancelled_) {
-    if (const std::optional<Error> late = LatenessLocked(task.ticket_, start))
-      CancelLocked(task, *late);
+  activity.state_ = Activity::State::kRunning;
+  activity.woken_ = false;
+  activity.time_queued_ += start - activity.queued_since_;
+  if (!activity.cancelled_) {
+    if (const std::optional<Error> late = LatenessLocked(activity.ticket_, start))
+      CancelLocked(activity, *late);
   }
   ++running_;
   lock.unlock();
-  const Task::Next next = RunTurn(task, threads, quantum);
+  const Activity::Next next = RunTurn(activity, threads, quantum);
   lock.lock();
-  task.queued_since_ = Clock::now();
-  queue_.EndTurn(task.ticket_, task.queued_since_ - start);
+  activity.queued_since_ = Clock::now();
+  queue_.EndTurn(activity.ticket_, activity.queued_since_ - start);
   --running_;
 
-  if (next.kind == Task::Next::kSucceeded || next.kind == Task::Next::kFailed) {
+  if (next.kind == Activity::Next::kSucceeded || next.kind == Activity::Next::kFailed) {
     using enum RunQueue::Ending;
     const bool expired =
-        task.cancelled_ && task.cancellation_->code() == StatusCode::kDeadlineExceeded;
+        activity.cancelled_ && activity.cancellation_->code() == StatusCode::kDeadlineExceeded;
     const RunQueue::Ending failure = expired ? kExpired : kOther;
-    queue_.Remove(task.ticket_, next.kind == Task::Next::kSucceeded ? kSucceeded : failure);
-    task.state_ = Task::State::kFinished;
-    if (const size_t kind = task.ticket_.demand.kind; task.admitted_) {
+    queue_.Remove(activity.ticket_, next.kind == Activity::Next::kSucceeded ? kSucceeded : failure);
+    activity.state_ = Activity::State::kFinished;
+    if (const size_t kind = activity.ticket_.demand.kind; activity.admitted_) {
       if (--admitted_[kind] == 0) admitted_.erase(kind);
       AdmitLocked();
     }
-    std::shared_ptr<Task> finished = std::move(tasks_.extract(&task).mapped());
+    std::shared_ptr<Activity> finished = std::move(activities_.extract(&activity).mapped());
     lock.unlock();
     finished.reset();
     lock.lock();
-  } else if (task.cancelled_ || next.kind == Task::Next::kContinue ||
-             (next.kind != Task::Next::kWaitForMemory && task.woken_)) {
-    MakeReadyLocked(task);
-  } else if (next.kind == Task::Next::kWaitForMemory) {
-    WaitForMemoryLocked(task, next.bytes);
+  } else if (activity.cancelled_ || next.kind == Activity::Next::kContinue ||
+             (next.kind != Activity::Next::kWaitForMemory && activity.woken_)) {
+    MakeReadyLocked(activity);
+  } else if (next.kind == Activity::Next::kWaitForMemory) {
+    WaitForMemoryLocked(activity, next.bytes);
   } else {
-    const bool in_queue = next.kind == Task::Next::kWaitInQueue;
-    task.state_ = in_queue ? Task::State::kAsleepInQueue : Task::State::kAsleep;
+    const bool in_queue = next.kind == Activity::Next::kWaitInQueue;
+    activity.state_ = in_queue ? Activity::State::kAsleepInQueue : Activity::State::kAsleep;
     if (in_queue) ++asleep_in_queue_;
-    task.ticket_.asleep = true;
+    activity.ticket_.asleep = true;
   }
 }
 
-Task::Next Scheduler::RunTurn(Task& task, int threads, Clock::duration quantum) {
-  const Team team = {threads, &task.cancelled_};
+Activity::Next Scheduler::RunTurn(Activity& activity, int threads, Clock::duration quantum) {
+  const Team team = {threads, &activity.cancelled_};
   const Clock::time_point end = Clock::now() + quantum;
   while (true) {
-    Task::Next next = task.Advance(team);
-    if (next.kind == Task::Next::kWaitForMemory) {
-      // With nobody to overtake, a task that fits keeps its turn.
+    Activity::Next next = activity.Advance(team);
+    if (next.kind == Activity::Next::kWaitForMemory) {
+      // With nobody to overtake, an activity that fits keeps its turn.
       const std::scoped_lock lock(mutex_);
-      if (waiting_.empty() && FitsLocked(task, next.bytes)) {
-        GrantLocked(task, next.bytes);
-        next.kind = Task::Next::kContinue;
+      if (waiting_.empty() && FitsLocked(activity, next.bytes)) {
+        GrantLocked(activity, next.bytes);
+        next.kind = Activity::Next::kContinue;
       }
     }
-    if (next.kind != Task::Next::kContinue || Clock::now() >= end) return next;
+    if (next.kind != Activity::Next::kContinue || Clock::now() >= end) return next;
   }
 }
 
@@ -309,8 +312,8 @@ int64_t Scheduler::OverflowLocked() const {
          options_.workers - options_.max_queue;
 }
 
-// A full queue takes as many small tasks again, but only a quarter of those from one kind. So a
-// flood cannot shut out the small requests of another kind, even if its own are small.
+// A full queue takes as many small activities again, but only a quarter of those from one kind. So
+// a flood cannot shut out the small requests of another kind, even if its own are small.
 void Scheduler::RequireRoomLocked(const Demand& demand) const {
   const int64_t overflow = OverflowLocked();
   if (overflow <= 0 || (demand.is_small && overflow <= options_.max_queue &&
@@ -320,10 +323,10 @@ void Scheduler::RequireRoomLocked(const Demand& demand) const {
   throw QueueFull(options_.max_queue);
 }
 
-// One that needs nearly all of the memory has to take the small tasks' part too.
-int64_t Scheduler::LimitFor(const Task& task, int64_t bytes) const {
-  const int64_t needs = bytes + task.shared_bytes_;
-  const bool small = task.ticket_.demand.is_small && needs <= options_.kept_for_small;
+// One that needs nearly all of the memory has to take the small activities' part too.
+int64_t Scheduler::LimitFor(const Activity& activity, int64_t bytes) const {
+  const int64_t needs = bytes + activity.shared_bytes_;
+  const bool small = activity.ticket_.demand.is_small && needs <= options_.kept_for_small;
   return small || needs > common_capacity() ? capacity() : common_capacity();
 }
 
@@ -338,31 +341,32 @@ std::optional<Error> Scheduler::LatenessLocked(const RunQueue::Ticket& ticket,
                       " ms are left; retry later, or allow more time"));
 }
 
-void Scheduler::MakeReadyLocked(Task& task) {
-  if (task.state_ == Task::State::kAsleepInQueue) --asleep_in_queue_;
-  task.state_ = Task::State::kReady;
-  queue_.Push(task.ticket_, /*urgent=*/task.cancelled_);
+void Scheduler::MakeReadyLocked(Activity& activity) {
+  if (activity.state_ == Activity::State::kAsleepInQueue) --asleep_in_queue_;
+  activity.state_ = Activity::State::kReady;
+  queue_.Push(activity.ticket_, /*urgent=*/activity.cancelled_);
 }
 
-void Scheduler::CancelLocked(Task& task, const Error& reason) {
-  if (task.cancelled_) return;
-  task.cancellation_ = std::make_unique<Error>(reason);
-  task.cancelled_ = true;
-  if (task.state_ == Task::State::kWaitingForMemory) {
-    waiting_.remove(&task);
-  } else if (task.state_ == Task::State::kAsleep) {
-    task.queued_since_ = Clock::now();
-  } else if (task.state_ != Task::State::kReady && task.state_ != Task::State::kAsleepInQueue) {
+void Scheduler::CancelLocked(Activity& activity, const Error& reason) {
+  if (activity.cancelled_) return;
+  activity.cancellation_ = std::make_unique<Error>(reason);
+  activity.cancelled_ = true;
+  if (activity.state_ == Activity::State::kWaitingForMemory) {
+    waiting_.remove(&activity);
+  } else if (activity.state_ == Activity::State::kAsleep) {
+    activity.queued_since_ = Clock::now();
+  } else if (activity.state_ != Activity::State::kReady &&
+             activity.state_ != Activity::State::kAsleepInQueue) {
     return;
   }
-  MakeReadyLocked(task);
+  MakeReadyLocked(activity);
   work_available_.notify_one();
 }
 
-void Scheduler::WaitForMemoryLocked(Task& task, int64_t bytes) {
-  task.state_ = Task::State::kWaitingForMemory;
-  task.wanted_ = bytes;
-  waiting_.push_back(&task);
+void Scheduler::WaitForMemoryLocked(Activity& activity, int64_t bytes) {
+  activity.state_ = Activity::State::kWaitingForMemory;
+  activity.wanted_ = bytes;
+  waiting_.push_back(&activity);
   AdmitLocked();
   if (std::ssize(waiting_) > options_.max_queue) {
     CancelLocked(*waiting_.back(), QueueFull(options_.max_queue));
@@ -371,64 +375,73 @@ void Scheduler::WaitForMemoryLocked(Task& task, int64_t bytes) {
 
 // More of a kind that already fills the workers would only wait, in memory that is better left to
 // the caches and to other kinds.
-bool Scheduler::FitsLocked(const Task& task, int64_t bytes) const {
-  const auto others = admitted_.find(task.ticket_.demand.kind);
+bool Scheduler::FitsLocked(const Activity& activity, int64_t bytes) const {
+  const auto others = admitted_.find(activity.ticket_.demand.kind);
   const bool crowded =
       others != admitted_.end() && others->second >= kAdmittedPerWorker * options_.workers;
-  return reserved_ - task.reserved_ + bytes <= (crowded ? capacity() / 2 : LimitFor(task, bytes));
+  return reserved_ - activity.reserved_ + bytes <=
+         (crowded ? capacity() / 2 : LimitFor(activity, bytes));
 }
 
-void Scheduler::GrantLocked(Task& task, int64_t bytes) {
-  ReserveLocked(task, bytes);
-  if (!std::exchange(task.admitted_, true)) ++admitted_[task.ticket_.demand.kind];
+void Scheduler::GrantLocked(Activity& activity, int64_t bytes) {
+  ReserveLocked(activity, bytes);
+  if (!std::exchange(activity.admitted_, true)) ++admitted_[activity.ticket_.demand.kind];
 }
 
-// Oldest first. A later task may jump the queue only into memory that the oldest will not need,
+// Oldest first. A later activity may jump the queue only into memory that the oldest will not need,
 // so small requests pass a large one without ever delaying it.
 void Scheduler::AdmitLocked() {
   if (waiting_.empty()) return;
-  const auto needs = [](const Task& task) { return task.wanted_ + task.shared_bytes_; };
+  const auto needs = [](const Activity& activity) {
+    return activity.wanted_ + activity.shared_bytes_;
+  };
   for (auto position = waiting_.begin(); position != waiting_.end();) {
-    Task& task = **position;
+    Activity& activity = **position;
     const bool jumps = position != waiting_.begin();
-    if (!FitsLocked(task, task.wanted_) ||
-        (jumps && reserved_by_jumpers_ + needs(task) + needs(*waiting_.front()) >
-                      LimitFor(task, task.wanted_))) {
+    if (!FitsLocked(activity, activity.wanted_) ||
+        (jumps && reserved_by_jumpers_ + needs(activity) + needs(*waiting_.front()) >
+                      LimitFor(activity, activity.wanted_))) {
       ++position;
       continue;
     }
-    GrantLocked(task, task.wanted_);
-    task.jumped_queue_ = jumps;
-    if (jumps) reserved_by_jumpers_ += needs(task);
+    GrantLocked(activity, activity.wanted_);
+    activity.jumped_queue_ = jumps;
+    if (jumps) reserved_by_jumpers_ += needs(activity);
     position = waiting_.erase(position);
-    MakeReadyLocked(task);
+    MakeReadyLocked(activity);
     work_available_.notify_one();
   }
 
-  // Waiting tasks hold their own messages and plans. The newest go if those would keep the oldest
-  // out for ever, and the oldest itself if a model that was loaded meanwhile has taken its room.
+  // Waiting activities hold their own messages and plans. The newest go if those would keep the
+  // oldest out for ever, and the oldest itself if a model that was loaded meanwhile has taken its
+  // room.
   int64_t committed = 0;
   int64_t room = 0;
   std::set<const void*> counted;
   for (auto position = waiting_.begin(); position != waiting_.end();) {
     const bool oldest = position == waiting_.begin();
-    Task& task = **position++;
-    if (oldest) room = LimitFor(task, task.wanted_);
-    const int64_t bytes = (oldest ? task.wanted_ : task.reserved_) +
-                          (counted.contains(task.shared_) ? 0 : task.shared_bytes_);
+    Activity& activity = **position++;
+    // What a small one holds is in nobody's way.
+    if (!oldest && activity.ticket_.demand.is_small &&
+        activity.reserved_ + activity.shared_bytes_ <= kAlwaysHeld) {
+      continue;
+    }
+    if (oldest) room = LimitFor(activity, activity.wanted_);
+    const int64_t bytes = (oldest ? activity.wanted_ : activity.reserved_) +
+                          (counted.contains(activity.shared_) ? 0 : activity.shared_bytes_);
     if (committed + bytes <= room) {
       committed += bytes;
-      counted.insert(task.shared_);
+      counted.insert(activity.shared_);
     } else {
-      CancelLocked(task, NoRoomToWait(task.wanted_, reserved_, room));
+      CancelLocked(activity, NoRoomToWait(activity.wanted_, reserved_, room));
     }
   }
 }
 
-void Scheduler::ReserveLocked(Task& task, int64_t bytes) {
-  reserved_ += bytes - task.reserved_;
-  if (task.jumped_queue_) reserved_by_jumpers_ += bytes - task.reserved_;
-  task.reserved_ = bytes;
+void Scheduler::ReserveLocked(Activity& activity, int64_t bytes) {
+  reserved_ += bytes - activity.reserved_;
+  if (activity.jumped_queue_) reserved_by_jumpers_ += bytes - activity.reserved_;
+  activity.reserved_ = bytes;
 }
 
 }  // namespace cuboid::server

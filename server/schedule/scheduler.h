@@ -1,4 +1,5 @@
-// Shares a few permanent workers and a fixed amount of memory among tasks that advance in steps.
+// Shares a few permanent workers and a fixed amount of memory among activities that advance in
+// steps.
 #pragma once
 
 #include <atomic>
@@ -30,21 +31,21 @@ class Scheduler;
 
 // Work that a Scheduler runs in steps: a job, the inflating of a message, the loading of a model.
 // Its memory stays reserved until it is destroyed, so whatever outlives its last step can hold it.
-class Task {
+class Activity {
  public:
   struct Next {
-    // The first two waits end with Wake. In the second, the task keeps its place in the queue.
+    // The first two waits end with Wake. In the second, the activity keeps its place in the queue.
     enum Kind { kContinue, kWaitForWake, kWaitInQueue, kWaitForMemory, kSucceeded, kFailed };
     Kind kind;
-    // For kWaitForMemory: what the task needs in all, including what it holds already.
+    // For kWaitForMemory: what the activity needs in all, including what it holds already.
     int64_t bytes = 0;
   };
 
-  explicit Task(Scheduler& scheduler, const Demand& demand = {})
+  explicit Activity(Scheduler& scheduler, const Demand& demand = {})
       : scheduler_(scheduler), ticket_{this, demand} {}
-  Task(const Task&) = delete;
-  Task& operator=(const Task&) = delete;
-  virtual ~Task();
+  Activity(const Activity&) = delete;
+  Activity& operator=(const Activity&) = delete;
+  virtual ~Activity();
 
   // Does one short step on a worker. Once the team is cancelled, it has to finish.
   virtual Next Advance(const Team& team) noexcept = 0;
@@ -83,8 +84,8 @@ class Task {
   Clock::duration time_queued_{};
 };
 
-// Memory for a request that is still arriving or being inflated, and so is no task yet. It is given
-// back on destruction. One thread at a time may use it.
+// Memory for a request that is still arriving or being inflated, and so is no activity yet. It is
+// given back on destruction. One thread at a time may use it.
 class Reservation {
  public:
   explicit Reservation(Scheduler& scheduler) : scheduler_(scheduler) {}
@@ -97,7 +98,8 @@ class Reservation {
   std::optional<Error> HoldPlace(int64_t bytes, const std::optional<Demand>& flood);
   // Returns false, and changes nothing, if there is no room.
   bool TryResize(int64_t bytes);
-  // Gives all back, for the request's own task to take: those that wait are not admitted for it.
+  // Gives all back, for the request's own activity to take: those that wait are not admitted for
+  // it.
   void Yield();
 
   int64_t bytes() const { return bytes_; }
@@ -114,18 +116,18 @@ struct SchedulerOptions {
   const char* name = "cuboid-worker";
   int workers = 1;
   int threads_per_worker = 1;
-  // How many tasks may wait for a worker or for memory.
+  // How many activities may wait for a worker or for memory.
   int max_queue = 128;
-  // The memory that tasks may reserve. It changes as models come and go.
+  // The memory that activities may reserve. It changes as models come and go.
   std::function<int64_t()> capacity;
-  // The part of that which only small tasks may have.
+  // The part of that which only small activities may have.
   int64_t kept_for_small = 0;
   // Called once when the workers have had nothing to do for a minute. Optional.
   std::function<void()> on_idle;
 };
 
-// Thread-safe. Only workers and Submit call into a task, and never with a lock held, so the other
-// methods may be called from anywhere, a destructor included.
+// Thread-safe. Only workers and Submit call into an activity, and never with a lock held, so the
+// other methods may be called from anywhere, a destructor included.
 class Scheduler {
  public:
   struct Load {
@@ -136,26 +138,26 @@ class Scheduler {
   };
 
   explicit Scheduler(SchedulerOptions options);
-  // Cancels the tasks that are left and waits for them.
+  // Cancels the activities that are left and waits for them.
   ~Scheduler();
 
-  // Queues a task that holds `held_bytes` already, or throws RESOURCE_EXHAUSTED. One that would
-  // miss its deadline is refused here, or cancelled when its turn comes.
-  // A task that is known to be `quick` takes its first turn on the calling thread, alone, if no
-  // other is waiting: waking a worker would take longer than the work.
-  void Submit(std::shared_ptr<Task> task, int64_t held_bytes, bool quick = false);
-  // Ends a wait for it, or the next one if the task is running.
-  void Wake(Task& task);
-  // The task goes to the front of the queue, to finish. The first reason counts.
-  void Cancel(Task& task, const Error& reason);
+  // Queues an activity that holds `held_bytes` already, or throws RESOURCE_EXHAUSTED. One that
+  // would miss its deadline is refused here, or cancelled when its turn comes. An activity that is
+  // known to be `quick` takes its first turn on the calling thread, alone, if no other is waiting:
+  // waking a worker would take longer than the work.
+  void Submit(std::shared_ptr<Activity> activity, int64_t held_bytes, bool quick = false);
+  // Ends a wait for it, or the next one if the activity is running.
+  void Wake(Activity& activity);
+  // The activity goes to the front of the queue, to finish. The first reason counts.
+  void Cancel(Activity& activity, const Error& reason);
 
-  // Adds to the task's reservation if there is room now.
-  bool TryReserve(Task& task, int64_t bytes);
-  // Reserves the memory of an object that other tasks may hold too, once for all of them, or throws
-  // RESOURCE_EXHAUSTED. A task may have one such object.
-  void Share(Task& task, const void* object, int64_t bytes);
-  // Gives back the task's shared object, and all of its own reservation beyond `bytes`.
-  void KeepOnly(Task& task, int64_t bytes);
+  // Adds to the activity's reservation if there is room now.
+  bool TryReserve(Activity& activity, int64_t bytes);
+  // Reserves the memory of an object that other activities may hold too, once for all of them, or
+  // throws RESOURCE_EXHAUSTED. An activity may have one such object.
+  void Share(Activity& activity, const void* object, int64_t bytes);
+  // Gives back the activity's shared object, and all of its own reservation beyond `bytes`.
+  void KeepOnly(Activity& activity, int64_t bytes);
 
   // Takes `bytes` in all out of the capacity, for connections. Returns false if they are in use.
   bool TrySetAside(int64_t bytes);
@@ -170,30 +172,31 @@ class Scheduler {
 
   void Work();
   void RunNext(std::unique_lock<std::mutex>& lock, int threads, Clock::duration quantum);
-  Task::Next RunTurn(Task& task, int threads, Clock::duration quantum);
+  Activity::Next RunTurn(Activity& activity, int threads, Clock::duration quantum);
   // How far beyond its limit the queue would be with one more.
   int64_t OverflowLocked() const;
   void RequireRoomLocked(const Demand& demand) const;
-  // What all reservations together may come to, if the task is to have `bytes`.
-  int64_t LimitFor(const Task& task, int64_t bytes) const;
+  // What all reservations together may come to, if the activity is to have `bytes`.
+  int64_t LimitFor(const Activity& activity, int64_t bytes) const;
   int64_t common_capacity() const { return capacity() - options_.kept_for_small; }
   std::optional<Error> LatenessLocked(const RunQueue::Ticket& ticket, Clock::time_point now);
-  void MakeReadyLocked(Task& task);
-  void CancelLocked(Task& task, const Error& reason);
-  void WaitForMemoryLocked(Task& task, int64_t bytes);
-  bool FitsLocked(const Task& task, int64_t bytes) const;
-  void GrantLocked(Task& task, int64_t bytes);
+  void MakeReadyLocked(Activity& activity);
+  void CancelLocked(Activity& activity, const Error& reason);
+  void WaitForMemoryLocked(Activity& activity, int64_t bytes);
+  bool FitsLocked(const Activity& activity, int64_t bytes) const;
+  void GrantLocked(Activity& activity, int64_t bytes);
   void AdmitLocked();
-  void ReserveLocked(Task& task, int64_t bytes);
+  void ReserveLocked(Activity& activity, int64_t bytes);
 
   const SchedulerOptions options_;
   mutable std::mutex mutex_;
   std::condition_variable work_available_;
-  std::map<Task*, std::shared_ptr<Task>> tasks_;
+  std::map<Activity*, std::shared_ptr<Activity>> activities_;
   RunQueue queue_;
-  std::list<Task*> waiting_;  // For memory, oldest first.
+  std::list<Activity*> waiting_;  // For memory, oldest first.
   std::map<const void*, int> sharers_;
-  std::map<size_t, int> admitted_;  // For each kind, the unfinished tasks that have their memory.
+  std::map<size_t, int>
+      admitted_;  // For each kind, the unfinished activities that have their memory.
   int running_ = 0;
   int asleep_in_queue_ = 0;
   int places_held_ = 0;

@@ -21,8 +21,6 @@ from cuboid import _wire
 from onnx_graphs import Net
 from raw_calls import FP32, METRICS, channel, chunk, eventually, header, infer_request
 
-pytestmark = pytest.mark.storm
-
 PROGRAMS = ["cuboid-server", *(path.name for path in BIN_DIR.glob("cuboid-server-tsan"))]
 CLIENTS, CALLS = 8, 250
 EXPECTED = {"OK", "CANCELLED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}

@@ -181,3 +181,22 @@ def test_killed_uploads_are_logged_as_cancelled(start_server):
         child.kill()
     eventually(lambda: server.log().count(" status=") == calls)
     assert server.log().count(f" status={grpc.StatusCode.CANCELLED.name}") == calls
+
+
+@pytest.mark.parametrize(
+    ("files", "flag"),
+    [
+        ("a.key a.key a.pem", "--tls-cert"),
+        ("a.pem a.pem a.pem", "--tls-key"),
+        ("a.pem b.key a.pem", "--tls-key"),
+        ("a.pem a.key a.key", "--tls-client-ca"),
+    ],
+)
+def test_unusable_tls_files_are_start_up_errors(on_socket, files, flag):
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    for name in "ab":
+        command = f"{request} -keyout {name}.key -out {name}.pem"
+        subprocess.run(command.split(), check=True, capture_output=True)
+    flags = "--tls-cert {} --tls-key {} --tls-client-ca {}".format(*files.split())
+    server = on_socket(*flags.split(), stderr=subprocess.PIPE, text=True)
+    assert f'error="{flag} ' in server.communicate(timeout=60)[1] and server.returncode == 1

@@ -362,9 +362,9 @@ TEST(Job, ManyClientsLeaveNothingReserved) {
   EXPECT_EQ(harness.engine.scheduler().load().reserved_bytes, 0);
 }
 
-TEST(Scheduler, AQuickTaskStartsOnItsCallerAndMovesToAWorkerIfItLasts) {
-  struct Restless : Task {
-    using Task::Task;
+TEST(Scheduler, AQuickActivityStartsOnItsCallerAndMovesToAWorkerIfItLasts) {
+  struct Restless : Activity {
+    using Activity::Activity;
     Next Advance(const Team& /*team*/) noexcept override {
       if (std::this_thread::get_id() != caller) {
         moved.set_value();
@@ -379,11 +379,11 @@ TEST(Scheduler, AQuickTaskStartsOnItsCallerAndMovesToAWorkerIfItLasts) {
   };
   Harness harness;
   for (const bool quick : {false, true}) {
-    const auto task = std::make_shared<Restless>(harness.engine.scheduler());
-    const std::future<void> moved = task->moved.get_future();
-    harness.engine.scheduler().Submit(task, 0, quick);
+    const auto activity = std::make_shared<Restless>(harness.engine.scheduler());
+    const std::future<void> moved = activity->moved.get_future();
+    harness.engine.scheduler().Submit(activity, 0, quick);
     moved.wait();
-    EXPECT_EQ(task->began_on_caller, quick);
+    EXPECT_EQ(activity->began_on_caller, quick);
   }
 }
 

@@ -8,13 +8,13 @@ namespace cuboid::server {
 // Each is a kind of its own, so that they take turns.
 Inflation::Inflation(Scheduler& inflaters, Scheduler& requests, std::unique_ptr<Inflater> inflater,
                      int64_t covered_bytes, Done done)
-    : Task(inflaters, {.kind = reinterpret_cast<size_t>(inflater.get())}),
+    : Activity(inflaters, {.kind = reinterpret_cast<size_t>(inflater.get())}),
       reservation_(requests),
       inflater_(std::move(inflater)),
       covered_bytes_(covered_bytes),
       done_(std::move(done)) {}
 
-Task::Next Inflation::Advance(const Team& team) noexcept {
+Activity::Next Inflation::Advance(const Team& team) noexcept {
   Rope message;
   std::optional<Error> failure;
   try {

@@ -12,7 +12,7 @@
 
 namespace cuboid::server {
 
-class Inflation final : public Task {
+class Inflation final : public Activity {
  public:
   // Called once, with the message or else with why there is none. Its memory stays reserved until
   // ReleaseMemory.

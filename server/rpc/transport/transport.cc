@@ -7,6 +7,8 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <openssl/pem.h>
+#include <openssl/ssl.h>
 
 #include <algorithm>
 #include <chrono>
@@ -28,8 +30,36 @@ constexpr int kStreamsPerConnection = 1024;
 constexpr int kReflectionThreads = 16;
 constexpr int64_t kFrameBytes = int64_t{1} << 20;
 
+// The first object of its type in the text, or null. A key that needs a passphrase counts as none.
+template <typename T>
+std::shared_ptr<T> ReadPem(const std::string& text, T* (*read)(BIO*, T**, pem_password_cb*, void*),
+                           void (*release)(T*)) {
+  const std::shared_ptr<BIO> source(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())),
+                                    BIO_free);
+  return {read(
+              source.get(), nullptr, [](char*, int, int, void*) { return 0; }, nullptr),
+          release};
+}
+
+// With an acceptor of our own, gRPC would start without them and leave every client hanging.
+void RequireUsablePems(const TransportOptions& options) {
+  const auto certificate = ReadPem(options.tls_certificate, PEM_read_bio_X509_AUX, X509_free);
+  Require(certificate != nullptr, "--tls-cert holds no PEM certificate");
+  const auto key = ReadPem(options.tls_key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
+  Require(key != nullptr, "--tls-key holds no PEM private key without a passphrase");
+  const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
+  Require(SSL_CTX_use_certificate(context.get(), certificate.get()) == 1,
+          "--tls-cert is too weak for this system's TLS settings");
+  Require(X509_check_private_key(certificate.get(), key.get()) == 1,
+          "--tls-key is not the key of --tls-cert");
+  Require(options.tls_client_ca.empty() ||
+              ReadPem(options.tls_client_ca, PEM_read_bio_X509_AUX, X509_free) != nullptr,
+          "--tls-client-ca holds no PEM certificate");
+}
+
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TransportOptions& options) {
   if (options.tls_certificate.empty()) return grpc::InsecureServerCredentials();
+  RequireUsablePems(options);
   grpc::SslServerCredentialsOptions tls(
       options.tls_client_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
                                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
@@ -96,8 +126,7 @@ class Transport::Implementation {
       threads_.emplace_back(builder.AddCompletionQueue(), routes_, reception_);
     }
     server_ = builder.BuildAndStart();
-    Require(server_ != nullptr,
-            "--tls-cert, --tls-key and --tls-client-ca are not matching PEM files");
+    if (!server_) Fail(StatusCode::kInternal, "gRPC did not start");
     for (NetworkThread& thread : threads_) thread.Start();
     reception_.acceptor.Start([this](int listening_socket, int socket) {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_graphs import Net, assert_matches, onnx_runtime
-from raw_calls import FP32, Run, header, infer_request, oip
 
 import cuboid
+from onnx_graphs import Net, assert_matches, onnx_runtime
+from raw_calls import FP32, Run, header, infer_request, oip
 
 SIDES = (20, 24, 28)
 LAST = [0, 2, 3, 4, 1]

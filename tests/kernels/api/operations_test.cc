@@ -37,20 +37,21 @@ TEST(Operations, ConvolveInEveryPairOfFormatsAndEveryTransfer) {
   Random random(1);
   const Tensor volume = RandomTensor(random, {DataType::kFp32, {2, 5, 4, 8, 8}});
   const Tensor weights = RandomTensor(random, {DataType::kFp32, {2, 3, 3, 8, 12}});
-  const reference::Window window = {{2, 1, 1}, {1, 1, 1}, {0, 1, 1}, {1, 1, 1}};
-  const reference::Array5 expected = reference::Conv(Doubles(volume), Doubles(weights), window, 1);
+  const reference::Stencil stencil = {{2, 1, 1}, {1, 1, 1}, {0, 1, 1}, {1, 1, 1}};
+  const reference::Array5 expected = reference::Conv(Doubles(volume), Doubles(weights), stencil, 1);
   for (const Format data_format : kDataFormats) {
     for (const Format filter_format : {Format::kHwio, Format::kOihw, Format::kOihwVectI}) {
       const Tensor input = reference::InFormat(volume, Name(data_format), 4);
       const Tensor filter = FilterIn(weights, filter_format);
       const Conv3dOptions options = {
-          .strides = window.strides, .data_format = data_format, .filter_format = filter_format};
+          .strides = stencil.strides, .data_format = data_format, .filter_format = filter_format};
       ExpectClose(PlanConv3d(input.spec(), filter.view(), {}, options).Run(input.view()), expected,
                   data_format);
 
-      const ConvLayer layer = {{.window = {.strides = window.strides, .padding = options.padding}},
-                               data_format,
-                               filter_format};
+      const ConvLayer layer = {
+          {.stencil = {.strides = stencil.strides, .padding = options.padding}},
+          data_format,
+          filter_format};
       const Graph graph = ConvGraph(Machine::Host(), input.spec(), {filter.spec()}, {}, layer);
       for (const Transfer transfer : {Transfer::kWhole, Transfer::kAnyOrder, Transfer::kInOrder}) {
         ExpectClose(

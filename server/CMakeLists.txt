@@ -5,7 +5,8 @@ find_package(nlohmann_json REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core prometheus-cpp-pull)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET GLOBAL
+  prometheus-cpp-core prometheus-cpp-pull)
 find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
 
 add_subdirectory(models)

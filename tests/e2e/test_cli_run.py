@@ -32,7 +32,7 @@ MODELS = {
     "last": "(float[N,D,H,W,1] x) => (float[N,D,H,W,1] y) { y = Neg(x) }",
     "mean": """(float[N,C,D,H,W] x) => (float[N,C] y)
         { pooled = GlobalAveragePool(x)  y = Flatten(pooled) }""",
-    "odd": "(float[N] x) => (float[N] y) { y = Atanh(x) }",
+    "odd": "(float[N] x) => (float[N] y) { y = Det(x) }",
 }
 
 
@@ -226,7 +226,7 @@ def test_models_lists_shapes_and_state(cli):
     assert "sign 1 onnx ready x FP32 [1,1,?,?,?] scores FP32 [1,2,?,?,?]" in lines
     assert any(line.startswith("conv3d 1 builtin ready") for line in lines)
     assert any(line.startswith("odd 1 onnx unavailable") for line in lines)
-    assert any(line.startswith("odd: ") and "Atanh" in line for line in lines)
+    assert any(line.startswith("odd: ") and "Det" in line for line in lines)
 
 
 def test_mistakes_get_one_line(cli):
@@ -238,7 +238,7 @@ def test_mistakes_get_one_line(cli):
     assert "channel" in error("conv3d", "--input", "filter=k.npy")
     assert "filter" in error("conv3d")
     assert "cuboid models" in error("no\nsuch")
-    assert "Atanh" in error("odd")
+    assert "Det" in error("odd")
     assert "prem" in error("transpose", "-p", "prem=0")
     assert "KEY=VALUE" in error("transpose", "-p", "perm")
     assert "cuboid run --help" in error("transpose", "--normalize", "softly")

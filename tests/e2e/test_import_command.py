@@ -214,7 +214,7 @@ def test_a_custom_trainer_builds_the_network_if_it_can_be_found(
 @pytest.mark.parametrize(
     "name, forward, message",
     [
-        ("unknown_operator", "torch.atan(y)", "Atan"),
+        ("unknown_operator", "y * torch.linalg.det(y)[..., None, None]", "Det"),
         ("other_when_exported", "y * (1.01 if torch.onnx.is_in_onnx_export() else 1)", "differ by"),
     ],
 )

@@ -82,7 +82,7 @@ def test_a_storm(start_server, tmp_path, program, memory):
     flags = ["--threads", 9, "--workers", 5, "--max-queue", 1, "--memory-limit", memory]
     flags += ["--model-dir", tmp_path, "--grace-period", "20ms", *METRICS]
     suppressions = Path(__file__).parents[1] / "server" / "tsan_suppressions.txt"
-    env = {"TSAN_OPTIONS": f"suppressions='{suppressions}'"}
+    env = {"TSAN_OPTIONS": f"history_size=7 suppressions='{suppressions}'"}
     server = start_server(*flags, program=BIN_DIR / program, env=env)
     outcomes = []
 

@@ -12,11 +12,16 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
   cuboid_test(schedule_tsan_test SOURCES schedule_test.cc LIBRARIES schedule_tsan)
 
   # For tests/e2e/test_server_storm.py.
-  file(GLOB rpc_sources CONFIGURE_DEPENDS ${server}/rpc/transport/*.cc)
-  add_executable(cuboid-server-tsan ${rpc_sources} ${server}/rpc/inference.cc
-    ${server}/rpc/question.cc ${server}/rpc/health.cc ${server}/rpc/codec/wire.cc)
-  target_link_libraries(cuboid-server-tsan PRIVATE schedule_tsan cuboid_main cuboid_health_proto
-    PkgConfig::GRPC)
+  find_package(spdlog REQUIRED)
+  find_package(nlohmann_json REQUIRED)
+  file(GLOB_RECURSE rpc_sources CONFIGURE_DEPENDS ${server}/rpc/*.cc)
+  add_executable(cuboid-server-tsan ${rpc_sources} ${server}/models/repository.cc
+    ${server}/models/plan_cache.cc)
+  target_link_libraries(cuboid-server-tsan PRIVATE schedule_tsan cuboid_main
+    cuboid_health_proto PkgConfig::GRPC PkgConfig::PROMETHEUS spdlog::spdlog
+    nlohmann_json::nlohmann_json)
+  # Under this macro protobuf's maps have another layout than in its library.
+  target_compile_options(cuboid-server-tsan PRIVATE -U__SANITIZE_THREAD__ -D_GLIBCXX_TSAN=1)
   add_dependencies(cuboid_tests cuboid-server-tsan)
 endif()
 

@@ -80,7 +80,7 @@ std::optional<Error> Reservation::HoldPlace(int64_t bytes, const std::optional<D
     bytes = std::clamp(scheduler.places_held_ * kBlindStepBytes, bytes, kMaxBlindBytes);
   }
   // A flood's messages would otherwise fill the memory, and push out the caches that serve it.
-  const int64_t limit = flood ? scheduler.capacity() / 4 * 3 : scheduler.common_capacity();
+  const int64_t limit = flood ? scheduler.capacity() / 2 : scheduler.common_capacity();
   // With nothing else reserved, a guess that is too high must not keep every request out.
   if (scheduler.reserved_ > 0 && scheduler.reserved_ + bytes > limit) {
     return NoRoomToWait(bytes, scheduler.reserved_, scheduler.capacity());

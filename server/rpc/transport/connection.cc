@@ -19,4 +19,16 @@ std::optional<int64_t> Connection::BytesRead() const {
   return static_cast<int64_t>(info.tcpi_bytes_received) - unread;
 }
 
+void Connection::HoldWrites() {
+  const int on = 1;
+  if (socket >= 0 && write_holders++ == 0)
+    setsockopt(socket, IPPROTO_TCP, TCP_CORK, &on, sizeof on);
+}
+
+void Connection::ReleaseWrites() {
+  const int off = 0;
+  if (socket >= 0 && --write_holders == 0)
+    setsockopt(socket, IPPROTO_TCP, TCP_CORK, &off, sizeof off);
+}
+
 }  // namespace cuboid::server

@@ -14,6 +14,10 @@ struct Connection {
   // How many bytes gRPC has read from the socket. Only TCP tells.
   std::optional<int64_t> BytesRead() const;
 
+  // Between these two, small writes to a TCP socket gather in the kernel. They nest.
+  void HoldWrites();
+  void ReleaseWrites();
+
   // gRPC owns the socket. It is -1 in the record that stands for all that cannot be told apart.
   int socket = -1;
   std::atomic<int> open_calls = 0;
@@ -24,6 +28,7 @@ struct Connection {
   std::atomic<int64_t> read_by_last_message = 0;
   // The threads that are inside gRPC for its calls. One of them may be doing another's operation.
   std::atomic<int> operations = 0;
+  std::atomic<int> write_holders = 0;
 
   // Its recent requests, from which the Intake guesses the next. These belong to that one's mutex.
   struct Habit {

@@ -81,6 +81,7 @@ void GrpcCall::OnEvent(Event::Kind kind, bool ok) {
   if (kind == Event::kInflated) OnInflated();
   if (kind == Event::kWritten) OnWritten(ok);
   if (kind == Event::kFence) OnFence();
+  if (kind == Event::kFence && std::exchange(holds_writes_, false)) connection_->ReleaseWrites();
   if (kind == Event::kDone) OnDone();
 }
 
@@ -161,7 +162,7 @@ void GrpcCall::OnFence() {
     if (Clock::now() - *read_failed_at_ < kCancellationLag) return;
     read_failed_at_.reset();
     Tell([](Handler& handler) { handler.OnHalfClose(); });
-  } else if (trial_ == Trial::kReading) {
+  } else if (trial_ == Trial::kReading && (was_alone_ || !holds_writes_)) {
     const std::optional<Error> refusal = AskIntake().refusal;
     if (!refusal) return;
     reception_.intake.NoteRefusal(*connection_);
@@ -176,6 +177,7 @@ void GrpcCall::Read(Expected expected) {
     const Intake::Decision decision = AskIntake();
     if (decision.refusal) {
       asked_at_ = Clock::now();
+      read_before_trial_ = connection_->read_by_last_message;
       trial_ = decision.expects_large || HasSentMuch() ? Trial::kWaiting : Trial::kReading;
       if (trial_ == Trial::kWaiting) return;
     }
@@ -228,6 +230,15 @@ void GrpcCall::ContinueTrial(Clock::time_point now) {
   if (trial_ == Trial::kWaiting) {
     if (now - asked_at_ < kTrialWait) return;
     if (AskIntake().refusal) trial_ = Trial::kReading;
+    // Reading invites a megabyte more. Held back, the invitation travels with the refusal, and the
+    // client sends none of it.
+    if (trial_ == Trial::kReading && HasSentMuch()) {
+      holds_writes_ = true;
+      connection_->HoldWrites();
+      StartRead(Expected::kRequest);
+      was_alone_ = connection_->operations == 0;
+      return RequestFence();
+    }
     StartRead(Expected::kRequest);
   }
   // A whole message's event comes before the fence, unless another thread has taken over the read.
@@ -237,7 +248,7 @@ void GrpcCall::ContinueTrial(Clock::time_point now) {
 // False if the connection's bytes rule out a large message, so that this one is only late.
 bool GrpcCall::HasSentMuch() const {
   const std::optional<int64_t> read = connection_->BytesRead();
-  return !read || *read - connection_->read_by_last_message >= kSmallRequestBytes;
+  return !read || *read - read_before_trial_ >= kSmallRequestBytes;
 }
 
 void GrpcCall::OnRead(bool ok) {

@@ -105,6 +105,10 @@ class GrpcCall final : public Call, public std::enable_shared_from_this<GrpcCall
   std::unique_ptr<grpc::Alarm> fence_;  // While one is in the queue.
   std::optional<Clock::time_point> read_failed_at_;
   Trial trial_ = Trial::kNone;
+  int64_t read_before_trial_ = 0;
+  // Until the next fence, and whether that fence can tell if the message is whole.
+  bool holds_writes_ = false;
+  bool was_alone_ = false;
   Clock::time_point asked_at_;
   Clock::time_point progress_at_;
   int64_t read_at_progress_ = 0;

@@ -34,7 +34,7 @@ TOOLS = Path(sys.executable).parent
 
 
 @dataclass
-class Job:
+class Commands:
     """`ours` are cuboid-predict's flags. `theirs` is a command that writes one label file."""
 
     ours: list[object]
@@ -81,14 +81,16 @@ def measure(command: Sequence[object], variables: Mapping[str, str]) -> Cost:
         return Cost(time.perf_counter() - start, peak)
 
 
-def describe(row: str, cache: Path, scan: Path, output: Path) -> Job:
+def describe(row: str, cache: Path, scan: Path, output: Path) -> Commands:
     if row == "monai":
         bundle = inputs.bundle(cache)
         theirs = [*PEERS, "monai", "run", "--config_file", bundle / "configs" / "inference.json"]
         theirs += ["--meta_file", bundle / "configs" / "metadata.json", "--bundle_root", bundle]
-        return Job(["-m", bundle], [*theirs, "--dataset_dir", scan.parent, "--output_dir", output])
+        return Commands(
+            ["-m", bundle], [*theirs, "--dataset_dir", scan.parent, "--output_dir", output]
+        )
     if row == "totalsegmentator":
-        return Job(
+        return Commands(
             ["-m", "totalsegmentator:total"],
             [*PEERS, row, "-i", scan, "-o", output / scan.name, "--ml", "-d", "cpu"],
             totalsegmentator_environment(inputs.totalsegmentator(cache)),
@@ -104,7 +106,7 @@ def describe(row: str, cache: Path, scan: Path, output: Path) -> Job:
             measure([*command, "-o", network.parent], {})
         program = [*PEERS, "openvino", network]
     theirs = [*program, *flags, "-i", scan.parent, "-o", output]
-    return Job(flags, theirs, {"nnUNet_results": str(results)})
+    return Commands(flags, theirs, {"nnUNet_results": str(results)})
 
 
 def read_labels(folder: Path) -> np.ndarray:
@@ -124,11 +126,11 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[list[str], dict[str, ob
     with TemporaryDirectory() as scratch:
         warm, ours, theirs = (Path(scratch, name) for name in ("warm", "ours", "theirs"))
         theirs.mkdir()
-        job = describe(row, args.cache, scan, theirs)
-        variables = job.variables | {"XDG_CACHE_HOME": str(args.cache / "imports")}
+        commands = describe(row, args.cache, scan, theirs)
+        variables = commands.variables | {"XDG_CACHE_HOME": str(args.cache / "imports")}
 
         def predict(source: Path, output: Path, *flags: str) -> Cost:
-            command = [*CUBOID_PREDICT, *job.ours, *flags, "-i", source.parent, "-o", output]
+            command = [*CUBOID_PREDICT, *commands.ours, *flags, "-i", source.parent, "-o", output]
             return measure(command, variables)
 
         # Imports the model, unless the cache has it.
@@ -143,7 +145,7 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[list[str], dict[str, ob
         cells += [number(cost.seconds, " s"), number(cost.peak_bytes / 2**30, " GiB")]
         if args.alone:
             return [*cells, *["–"] * 5], data
-        peer = measure(job.theirs, job.variables)
+        peer = measure(commands.theirs, commands.variables)
         data |= {"tool": asdict(peer), "equal": float(np.mean(labels == read_labels(theirs)))}
     cells += [number(peer.seconds, " s"), number(peer.peak_bytes / 2**30, " GiB")]
     cells += [number(peer.seconds / cost.seconds, "×"), f"{cost.peak_bytes / peer.peak_bytes:.0%}"]

@@ -18,6 +18,8 @@ struct Lines {
   At at;
   int64_t step;
 };
+template <typename At>
+Lines(At, int64_t) -> Lines<At>;
 
 template <typename T, bool kMax>
 class AxisPoolKernel final : public AlongAxisOperator {

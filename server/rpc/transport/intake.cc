@@ -35,7 +35,8 @@ Intake::Decision Intake::Decide(const Connection& connection, Clock::time_point 
 
 void Intake::NoteSize(Connection& connection, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  Connection::Habit& own = connection.habit ? *connection.habit : connection.habit.emplace();
+  Connection::Habit& own =
+      connection.habit ? *connection.habit : connection.habit.emplace(Connection::Habit{});
   if (bytes <= kSmallRequestBytes) return;
   for (Connection::Habit* habit : {&own, &general_}) {
     // Among mixed sizes, the guess sinks by halves.

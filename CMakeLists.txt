@@ -4,6 +4,7 @@ project(Cuboid VERSION 0.1.0 LANGUAGES C CXX)
 option(CUBOID_SERVICE "Build the server and the client, which need gRPC" ON)
 option(CUBOID_TESTS "Build the tests" ON)
 option(CUBOID_BENCHMARKS "Build the benchmarks" OFF)
+option(CUBOID_UNITY "Compile each folder as one file; off, small edits rebuild sooner" ON)
 option(CUBOID_FUZZ "Build the libFuzzer targets, and instrument everything for them" OFF)
 
 include(cmake/Settings.cmake)

@@ -21,6 +21,7 @@ cuboid_library(cuboid_load SOURCES load/*.cc PUBLIC cuboid_formats
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(cuboid_cli ${cli_sources})
+cuboid_compile_by_folder(cuboid_cli)
 set_target_properties(cuboid_cli PROPERTIES OUTPUT_NAME cuboid)
 target_link_libraries(cuboid_cli PRIVATE
   cuboid_load cuboid_health_proto cuboid_oip_proto cuboid_v1_proto PkgConfig::GRPC fmt::fmt

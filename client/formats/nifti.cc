@@ -24,7 +24,7 @@ constexpr int64_t kExtensionFlagBytes = 4;
 constexpr int64_t kMaxDeflateRatio = 1032;
 constexpr std::string_view kAgain = "; copy or download it again";
 
-constexpr std::array<std::pair<int, DataType>, 10> kTypes = {{
+constexpr std::array<std::pair<int, DataType>, 10> kNiftiTypes = {{
     {NIFTI_TYPE_UINT8, DataType::kUint8},
     {NIFTI_TYPE_UINT16, DataType::kUint16},
     {NIFTI_TYPE_UINT32, DataType::kUint32},
@@ -91,10 +91,10 @@ Description ReadHeader(GzipReader& reader, bool swapped) {
     header.xyzt_units = 0;
     header.toffset = 0;
   }
-  const auto* type = std::find_if(kTypes.begin(), kTypes.end(), [&](const auto& entry) {
+  const auto* type = std::find_if(kNiftiTypes.begin(), kNiftiTypes.end(), [&](const auto& entry) {
     return entry.first == header.datatype;
   });
-  Require(type != kTypes.end(), "its voxel type ", nifti_datatype_string(header.datatype),
+  Require(type != kNiftiTypes.end(), "its voxel type ", nifti_datatype_string(header.datatype),
           " is not supported; save it with integer, float32 or float64 voxels");
   Require(header.bitpix == 0 || header.bitpix == 8 * SizeOf(type->second),
           "its header contradicts itself: the datatype is ", type->second, " but bitpix is ",
@@ -219,7 +219,7 @@ Array Create(PendingFile& file, const TensorSpec& spec, const Geometry& geometry
     Set(header.dim[axis + 1], axis < spec.rank() ? spec.shape[axis] : 1);
     header.pixdim[axis + 1] = 1;
   }
-  for (const auto& [code, type] : kTypes) {
+  for (const auto& [code, type] : kNiftiTypes) {
     if (type == spec.type) Set(header.datatype, code);
   }
   Set(header.bitpix, 8 * SizeOf(spec.type));

@@ -16,7 +16,7 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr size_t kMaxHeaderBytes = size_t{1} << 16;
 
-constexpr std::array<std::pair<std::string_view, DataType>, 12> kTypes = {{
+constexpr std::array<std::pair<std::string_view, DataType>, 12> kNpyTypes = {{
     {"b1", DataType::kBool},
     {"u1", DataType::kUint8},
     {"u2", DataType::kUint16},
@@ -72,7 +72,7 @@ class HeaderParser {
 
   static DataType TypeOf(std::string_view descr) {
     const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
-    for (const auto& [name, type] : kTypes) {
+    for (const auto& [name, type] : kNpyTypes) {
       if (name == code) return type;
     }
     Fail(StatusCode::kInvalidArgument, "its dtype '", descr.substr(0, 32),
@@ -155,7 +155,7 @@ Array ParseNpy(std::shared_ptr<Storage> file, const std::string& path) {
 
 Array CreateNpy(PendingFile& file, TensorSpec spec) {
   if (spec.type == DataType::kBf16) spec.type = DataType::kFp32;
-  const auto* type = std::find_if(kTypes.begin(), kTypes.end(),
+  const auto* type = std::find_if(kNpyTypes.begin(), kNpyTypes.end(),
                                   [&](const auto& entry) { return entry.second == spec.type; });
   std::string text = StrCat("{'descr': '", SizeOf(spec.type) == 1 ? '|' : '<', type->first,
                             "', 'fortran_order': False, 'shape': (");

@@ -111,7 +111,7 @@ struct Metrics::Prometheus {
   Histograms& queue = Histogram("cuboid_queue_seconds", "Waiting for a worker or for memory.");
   Histograms& compute = Histogram("cuboid_compute_seconds", "Planning and computing.");
   Histograms& total = Histogram("cuboid_request_seconds", "From arrival to the last result.");
-  std::shared_ptr<Gauges> gauges;
+  std::shared_ptr<prometheus::Collectable> gauges;
   prometheus::Exposer exposer;
 };
 

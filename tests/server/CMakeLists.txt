@@ -6,6 +6,7 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
   set(server ${PROJECT_SOURCE_DIR}/server)
   file(GLOB schedule_sources CONFIGURE_DEPENDS ${server}/schedule/*.cc)
   add_library(schedule_tsan OBJECT ${schedule_sources})
+  cuboid_compile_by_folder(schedule_tsan)
   target_link_libraries(schedule_tsan PUBLIC cuboid_models)
   target_compile_options(schedule_tsan PUBLIC -fsanitize=thread -O0 -g1)
   target_link_options(schedule_tsan PUBLIC -fsanitize=thread)
@@ -17,6 +18,7 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
   file(GLOB_RECURSE rpc_sources CONFIGURE_DEPENDS ${server}/rpc/*.cc)
   add_executable(cuboid-server-tsan ${rpc_sources} ${server}/models/repository.cc
     ${server}/models/plan_cache.cc)
+  cuboid_compile_by_folder(cuboid-server-tsan)
   target_link_libraries(cuboid-server-tsan PRIVATE schedule_tsan cuboid_main
     cuboid_health_proto PkgConfig::GRPC PkgConfig::PROMETHEUS spdlog::spdlog
     nlohmann_json::nlohmann_json)

@@ -9,9 +9,9 @@ namespace cuboid::copy {
 namespace {
 
 constexpr int64_t kRunBytes = int64_t{4} << 10;
-constexpr int64_t kTileBytes = int64_t{8} << 10;
+constexpr int64_t kRowTileBytes = int64_t{8} << 10;
 // Leaves room for tiles that take in a short remainder.
-constexpr int64_t kBufferBytes = 4 * kTileBytes;
+constexpr int64_t kRowBufferBytes = 4 * kRowTileBytes;
 constexpr int64_t kAhead = int64_t{8} << 10;
 // Items further apart than this are separate streams, of which few can be followed at once.
 constexpr int64_t kNearBytes = 1024;
@@ -37,7 +37,7 @@ class RowCopier {
   int64_t tiles() const { return item_tiles_ * row_tiles_ * outer_.iterations(); }
 
   void Run(Range tiles) const {
-    alignas(kCacheLine) std::array<std::byte, kBufferBytes> buffer;
+    alignas(kCacheLine) std::array<std::byte, kRowBufferBytes> buffer;
     const int64_t inner_tiles = item_tiles_ * row_tiles_;
     for (int64_t index = tiles.begin; index < tiles.end; ++index) {
       const int64_t inner = index % inner_tiles;
@@ -79,13 +79,13 @@ class RowCopier {
     transposes_ = far_ && item < kCacheLine && across_.source == item;
     tile_items_ = CeilDiv(kRunBytes, item);
     if (transposes_) {
-      tile_items_ = std::min(tile_items_, kBufferBytes / 2 / kCacheLine);
+      tile_items_ = std::min(tile_items_, kRowBufferBytes / 2 / kCacheLine);
     } else if (far_) {
       tile_items_ = std::min(tile_items_, std::max(kMaxStreams, CeilDiv(kFarRunBytes, item)));
     }
     tile_items_ = RoundUp(tile_items_, mover_.period);
     if (along_.count < 2 * tile_items_) tile_items_ = along_.count;
-    tile_rows_ = std::max<int64_t>(kTileBytes / (tile_items_ * item), 1);
+    tile_rows_ = std::max<int64_t>(kRowTileBytes / (tile_items_ * item), 1);
     if (transposes_) tile_rows_ = std::max(tile_rows_, kCacheLine / item);
     tile_rows_ = std::min(tile_rows_, across_.count);
     // The last tile takes in a remainder of less than a period.

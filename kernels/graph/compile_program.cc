@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "kernels/graph/fusion.h"
 #include "kernels/graph/memory_savings.h"
@@ -26,14 +27,34 @@ SlabProducerPtr ChooseKernel(const Graph& graph, const Node& node, const Target&
   }
 }
 
+// A subgraph holds its memory no longer than its output lives, so those in a row take turns.
+int64_t MostHeldBySubgraphs(const Program& program) {
+  std::vector<std::pair<int64_t, int64_t>> changes;  // At which step, and by how many bytes.
+  for (const Action& action : program.actions) {
+    if (!action.subgraph) continue;
+    const Range steps = program.stores[action.output.store].lifetime;
+    const int64_t bytes = action.subgraph->memory().held;
+    changes.emplace_back(steps.begin, bytes);
+    changes.emplace_back(std::max(steps.end, steps.begin + 1), -bytes);
+  }
+  std::ranges::sort(changes);
+  int64_t held = 0;
+  int64_t most = 0;
+  for (const auto& [step, bytes] : changes) {
+    held = CheckedAdd(held, bytes);
+    most = std::max(most, held);
+  }
+  return most;
+}
+
 void CountMemory(Program& program, int threads) {
   int64_t working = 0;
+  program.weight_bytes = MostHeldBySubgraphs(program);
   program.resident_bytes = std::ssize(program.actions) * kActionBytes + program.folded_bytes;
   for (const Action& action : program.actions) {
     if (action.subgraph) {
       const SubgraphKernel::Memory memory = action.subgraph->memory();
       working = std::max(working, memory.working);
-      program.weight_bytes = CheckedAdd(program.weight_bytes, memory.held);
       program.resident_bytes += memory.resident;
     }
     if (!action.op) continue;

@@ -108,11 +108,6 @@ def train(network, image, target):
                 won = (scores + shift[:, None]).argmax(0).bincount(minlength=len(scores))
                 shift += 0.05 * (won / won.sum() < counts / counts.sum() / 2)
             head.bias += shift
-        if hasattr(network, "decoder"):
-            # Scores as large as long training leaves them. At a scan's edges nnU-Net's FP16 sums
-            # round them to whole numbers, which would decide between small ones.
-            head.weight *= 8
-            head.bias *= 8
 
 
 def quick_convolutions():
@@ -140,14 +135,14 @@ def run(client, files, output="labels", **parameters):
     return client.run("model", scan[None], outputs=[output], affine=affine, **parameters)[0]
 
 
-def assert_same_labels(pairs, expected):
+def assert_same_labels(pairs, expected, least=0.999):
     """`pairs` maps a scan's name to Cuboid's labels and the tool's, which must hold `expected`."""
     shares = {}
     for name, (got, want) in pairs.items():
         assert got.shape == want.shape, name
         shares[name] = float(np.mean(got == want))
     print("equal labels:", shares)
-    assert min(shares.values()) >= 0.999, shares
+    assert min(shares.values()) >= least, shares
     for side in (0, 1):
         present = np.unique(np.concatenate([pair[side].ravel() for pair in pairs.values()]))
         assert set(expected) <= set(present.tolist())

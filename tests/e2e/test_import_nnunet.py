@@ -1,6 +1,5 @@
 """Imported nnU-Net models give the labels of nnU-Net's own predictor."""
 
-import functools
 import json
 import os
 import pickle
@@ -180,18 +179,6 @@ def test_labels_equal_nnunets(kind, grids, model, answers, serve_import):
     assert_same_labels(compare(serve_import(model(kind)), folder, grids), range(5))
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("kind", ["fullres", "cascade"])
-def test_only_nnunets_fp16_sums_make_labels_differ(kind, model, answers, serve_import, monkeypatch):
-    gaussian = functools.cache(functools.partial(nnunet.compute_gaussian, dtype=torch.float32))
-    with monkeypatch.context() as patches:
-        patches.setattr(torch, "half", torch.float32)
-        patches.setattr(nnunet, "compute_gaussian", gaussian)
-        folder = answers(kind, QUICK_GRIDS, "fp32")
-    for got, want in compare(serve_import(model(kind)), folder, QUICK_GRIDS).values():
-        assert np.mean(got == want) >= 0.9999
-
-
 def test_folds_flips_and_step_size_are_chosen_by_the_request(model, answers, serve_import):
     options = {"folds": [2], "use_mirroring": False, "tile_step_size": 0.75}
     folder = answers("fullres", ["lps"], "options", **options)
@@ -199,7 +186,8 @@ def test_folds_flips_and_step_size_are_chosen_by_the_request(model, answers, ser
         serve_import(model("fullres")),
         {"folds": "2", "mirror": False, "overlap": 0.25},
     )
-    assert_same_labels(compare(client, folder, ["lps"], **chosen), range(5))
+    # Sums in FP32 would not come this close.
+    assert_same_labels(compare(client, folder, ["lps"], **chosen), range(5), least=0.9999)
     # The comparison is sharp enough to miss each of the three.
     for left_out in chosen:
         others = {key: value for key, value in chosen.items() if key != left_out}
@@ -213,8 +201,8 @@ def test_probabilities_equal_nnunets(kind, model, answers, serve_import):
     folder = answers(kind, ["ras"], "probabilities", probabilities=True)
     want = np.load(folder / "labels" / "ras.npz")["probabilities"].transpose(0, 3, 2, 1)
     got = run(serve_import(model(kind)), sorted(folder.glob("scans/*")), "probabilities")
-    # nnU-Net sums in FP16, where the Gaussian has few digits left in a window's corners.
-    assert np.quantile(np.abs(got - want), 0.999) < 0.01
+    # Now and then a sum in FP16 is rounded the other way.
+    assert np.quantile(np.abs(got - want), 0.999) < 0.002
 
 
 def test_postprocessing_equals_nnunets(model, answers, serve_import, tmp_path):

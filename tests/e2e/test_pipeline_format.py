@@ -175,6 +175,7 @@ RESAMPLE = step("resample", spacing=[2, 2, 2], align="edges")
         ([step("normalize", channels=[{"method": "none"}] * 2)], {}, "2 rules for 1 channels"),
         ([step("crop", channels=[1])], {}, r"step 1 \(crop\): there is no channel 1"),
         ([step("join", inputs=["input"] * 257)], {}, "at most 256"),
+        ([windows([4] * 3, sums="fp16")], {}, "nnunet for fp16 sums"),
         ([windows([4] * 3, ["net.onnx"] * 257)], {}, "at most 256"),
         (
             [

@@ -1,13 +1,25 @@
 """The steps of a pipeline other than resampling, against NumPy, SciPy and nibabel."""
 
+import itertools
+
 import nibabel
 import numpy as np
 import pytest
 import scipy.ndimage
 import scipy.special
 
+import cuboid
 from onnx_graphs import Net, onnx_runtime
-from pipeline_folders import Pipelines, assert_best, blobs, ct, random_affine, step, windows
+from pipeline_folders import (
+    Pipelines,
+    assert_best,
+    blobs,
+    ct,
+    random_affine,
+    step,
+    voxelwise_network,
+    windows,
+)
 
 
 @pytest.fixture(scope="module")
@@ -268,6 +280,51 @@ def test_folds_mirror_and_overlap_are_the_requests_to_choose(pipelines):
     assert_close(pipelines.values(steps, x, None, models), expected([0, 1, 2], flips, [0, 4, 8]))
     chosen = pipelines.run(x, output="probabilities", folds="2, 0", mirror=False, overlap=0)
     assert_close(chosen, expected([0, 2], [()], [0, 8]))
+
+
+def half_sums(x, gains, window, starts):
+    """nnU-Net's arithmetic in NumPy's FP16, for folds that multiply a channel by a gain."""
+    lines = [np.exp(-(((np.arange(n) - n // 2) / (n / 8)) ** 2) / 2) for n in window]
+    weights = np.maximum((10 * np.einsum("i,j,k", *lines)).astype(np.float16), 2.0**-24)
+    mean = np.float16(0)
+    for gain in gains:
+        sums, totals = np.zeros((len(gain), *x.shape[1:]), np.float16), np.zeros_like(x, np.float16)
+        for start in itertools.product(*starts):
+            part = (slice(None), *(slice(first, first + n) for first, n in zip(start, window)))
+            sums[part] += gain[:, None, None, None] * x[part] * weights
+            totals[part] += weights
+        mean = mean + sums / totals
+    return mean / np.float16(len(gains))
+
+
+@pytest.mark.parametrize("flags", [(), ("--isa", "portable")], ids=["best", "portable"])
+@pytest.mark.parametrize(("folds", "classes"), [(1, 19), (3, 3)])
+def test_fp16_sums_round_as_numpy_does(start_server, tmp_path, flags, folds, classes):
+    pipelines, random = Pipelines(start_server, tmp_path, *flags), np.random.default_rng(0)
+    # Deeper than the ring of sums. The classes are so close that rounding decides between them.
+    x = blobs(random, (1, 40, 13, 15))
+    gains = (3 + random.normal(0, 0.003, (folds, classes))).astype(np.float32)
+    models = {
+        f"{n}.onnx": voxelwise_network(gain[:, None], 0 * gain) for n, gain in enumerate(gains)
+    }
+    keys = {"overlap": 0.5, "blend": "gaussian", "rule": "nnunet", "mirror": [1], "sums": "fp16"}
+    blend = windows([8, 10, 11], models, **keys)
+    got = pipelines.values([blend], x, None, models)
+    want = half_sums(x, gains, [8, 10, 11], [range(0, 33, 4), [0, 3], [0, 4]])
+    # A weight that lies almost between two FP16 numbers may be rounded to the other.
+    assert np.mean(got == want) > 0.995
+
+    # Every voxel is doubled along each axis, so the networks see `x` again.
+    steps = [step("resample", spacing=[2] * 3, align="edges"), blend, step("restore")]
+    doubled = x.repeat(2, 1).repeat(2, 2).repeat(2, 3)
+    got = pipelines.values(steps, doubled, np.eye(4), models)
+    want = scipy.ndimage.zoom(want.astype(float), (1, 2, 2, 2), None, 1, "nearest", grid_mode=True)
+    want = want.astype(np.float16)
+    assert np.mean(got == want) > 0.99
+    assert np.mean(pipelines.run(doubled, np.eye(4))[0] == want.argmax(0)) > 0.99
+
+    with pytest.raises(cuboid.CuboidError, match="too large for sums in FP16"):
+        pipelines.run(doubled * 3000, np.eye(4))
 
 
 @pytest.mark.parametrize(("padding", "mode"), [("constant", "constant"), ("replicate", "edge")])

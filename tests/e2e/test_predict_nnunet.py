@@ -73,7 +73,7 @@ def test_nnunets_results_with_an_import_that_is_kept_until_a_checkpoint_changes(
     before, checkpoint = path.stat(), torch.load(path, weights_only=False)
     for name, weights in checkpoint["network_weights"].items():
         if "seg_layers" in name and name.endswith("bias"):
-            weights[3] = 1e4
+            weights[3] = 500
     torch.save(checkpoint, path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "importing" in predict(*words, **places)

@@ -1,6 +1,7 @@
 #include "kernels/graph/windows/blender.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/base/tensor.h"
 #include "kernels/graph/windows/rows.h"
@@ -27,27 +28,31 @@ int64_t PlaneBytes(const Tiling& tiling, int64_t channels) {
 }  // namespace
 
 Blender::Blender(const Machine& machine, const Tiling& tiling, const SlidingWindowOptions& options,
-                 int64_t channels, int64_t passes)
+                 int64_t channels, int64_t networks, int64_t flips)
     : kernels_(&KernelsFor<BlendKernels>(machine.isa)),
       tiling_(&tiling),
       channels_(channels),
       floor_(options.rule == SlidingWindowOptions::Rule::kMonai ? kMonaiFloor : 0),
-      passes_(static_cast<double>(passes)) {
-  if (const int64_t planes = ErrorPlanes(tiling); planes > 0) {
+      passes_(static_cast<double>(networks * flips)),
+      row_weights_(tiling[2].WeightsOfChannels(channels)) {
+  if (options.half_sums) {
+    halves_.emplace(machine, tiling, options, channels, networks, flips);
+  } else if (const int64_t planes = ErrorPlanes(tiling); planes > 0) {
     error_memory_ = Buffer(planes * PlaneBytes(tiling, channels));
     errors_ = {error_memory_.data(), planes, PlaneBytes(tiling, channels)};
   }
-  for (const float weight : tiling[2].weights()) {
-    row_weights_.insert(row_weights_.end(), channels, weight);
-  }
 }
 
-int64_t Blender::Bytes(const Tiling& tiling, int64_t channels) {
+int64_t Blender::Bytes(const Tiling& tiling, const SlidingWindowOptions& options, int64_t channels,
+                       int64_t networks) {
   const int64_t row_weights = tiling[2].window() * channels * SizeOf(DataType::kFp32);
-  return CheckedAdd(row_weights, CheckedMul(ErrorPlanes(tiling), PlaneBytes(tiling, channels)));
+  return CheckedAdd(row_weights, options.half_sums ? HalfSums::Bytes(tiling, channels, networks)
+                                                   : CheckedMul(ErrorPlanes(tiling),
+                                                                PlaneBytes(tiling, channels)));
 }
 
 void Blender::Clear(const Team& team, const Planes& sums, Range planes) const {
+  if (halves_) return halves_->Clear(team, planes);
   const int64_t row = (*tiling_)[2].length() * channels_;
   ForEachRow(team, planes, {0, (*tiling_)[1].length()}, row, [&](int64_t plane, int64_t y) {
     std::fill_n(sums.at<float>(plane) + y * row, row, 0.0F);
@@ -55,8 +60,9 @@ void Blender::Clear(const Team& team, const Planes& sums, Range planes) const {
   });
 }
 
-void Blender::Add(const Team& team, const Planes& sums, const WindowPlace& place,
+void Blender::Add(const Team& team, const Planes& sums, const WindowPlace& place, int64_t network,
                   const float* scores) const {
+  if (halves_) return halves_->Add(team, place, network, scores);
   const AxisTiling& depth = (*tiling_)[0];
   const AxisTiling& height = (*tiling_)[1];
   const AxisTiling& width = (*tiling_)[2];
@@ -81,6 +87,7 @@ void Blender::Add(const Team& team, const Planes& sums, const WindowPlace& place
 }
 
 void Blender::Average(const Team& team, const Planes& sums, Range planes) const {
+  if (halves_) return halves_->Average(team, sums, planes);
   const int64_t width = (*tiling_)[2].length();
   ForEachRow(team, planes, {0, (*tiling_)[1].length()}, width * channels_,
              [&](int64_t plane, int64_t y) {

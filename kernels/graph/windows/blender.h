@@ -1,39 +1,34 @@
 // Sums the windows' weighted scores in a ring of planes, and turns finished planes into averages.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kernels/base/memory.h"
 #include "kernels/base/parallel.h"
+#include "kernels/graph/windows/half_sums.h"
 #include "kernels/graph/windows/tiling.h"
 #include "kernels/ops/planes.h"
 #include "kernels/simd/blend_kernels.h"
 
 namespace cuboid {
 
-using Tiling = std::array<AxisTiling, 3>;
-
-struct WindowPlace {
-  int64_t batch = 0;
-  // Which window along each axis.
-  Axes3 index = {0, 0, 0};
-};
-
 // Volumes are channels-last, and planes are counted through the whole batch.
 class Blender {
  public:
-  // `tiling` must outlive the blender. A window's scores are the sum of `passes` results.
+  // `tiling` must outlive the blender. Each of the networks runs on `flips` flips of a window.
   Blender(const Machine& machine, const Tiling& tiling, const SlidingWindowOptions& options,
-          int64_t channels, int64_t passes);
+          int64_t channels, int64_t networks, int64_t flips);
 
   // The memory that one holds.
-  static int64_t Bytes(const Tiling& tiling, int64_t channels);
+  static int64_t Bytes(const Tiling& tiling, const SlidingWindowOptions& options, int64_t channels,
+                       int64_t networks);
 
   void Clear(const Team& team, const Planes& sums, Range planes) const;
-  // `scores` is one whole window.
-  void Add(const Team& team, const Planes& sums, const WindowPlace& place,
+  // `scores` is one whole window: the sum over its flips, and over all networks unless the options
+  // ask for half sums. Those take each `network` apart.
+  void Add(const Team& team, const Planes& sums, const WindowPlace& place, int64_t network,
            const float* scores) const;
   // Divides by the weights, which it adds up anew so that they take no memory.
   void Average(const Team& team, const Planes& sums, Range planes) const;
@@ -51,6 +46,8 @@ class Blender {
   // What rounding has dropped from each unfinished sum, where the sums are long.
   Buffer error_memory_;
   Planes errors_;
+  // If there is one, it does all the work, and `sums` gets only the averages.
+  std::optional<HalfSums> halves_;
 };
 
 }  // namespace cuboid

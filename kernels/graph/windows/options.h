@@ -21,6 +21,8 @@ struct SlidingWindowOptions {
   // For an axis that is shorter than the window.
   PadMode pad_mode = PadMode::kConstant;
   float pad_value = 0;
+  // Whether to sum in FP16, with the roundings of nnU-Net. Only for its rule.
+  bool half_sums = false;
 };
 
 }  // namespace cuboid

@@ -28,6 +28,12 @@ AxisTiling::AxisTiling(int64_t length, const SlidingWindowOptions& options, int 
   }
 }
 
+std::vector<float> AxisTiling::WeightsOfChannels(int64_t channels) const {
+  std::vector<float> repeated;
+  for (const float weight : weights_) repeated.insert(repeated.end(), channels, weight);
+  return repeated;
+}
+
 int64_t AxisTiling::Start(int64_t index) const {
   if (length_ <= window()) return -((window() - length_) / 2);
   if (index + 1 == count_) return length_ - window();

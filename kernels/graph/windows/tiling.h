@@ -1,6 +1,7 @@
 // Where sliding windows lie along one axis, and how much each of their voxels counts.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -19,6 +20,8 @@ class AxisTiling {
   int64_t count() const { return count_; }
   // One for each of a window's elements. A voxel's weight is the product over the axes.
   const std::vector<float>& weights() const { return weights_; }
+  // Each of them `channels` times in a row.
+  std::vector<float> WeightsOfChannels(int64_t channels) const;
 
   // Never decreases. Negative where the axis is shorter than the window, and so is padded.
   int64_t Start(int64_t index) const;
@@ -36,6 +39,14 @@ class AxisTiling {
   int64_t count_ = 1;
   double step_ = 0;
   std::vector<float> weights_;
+};
+
+using Tiling = std::array<AxisTiling, 3>;
+
+struct WindowPlace {
+  int64_t batch = 0;
+  // Which window along each axis.
+  Axes3 index = {0, 0, 0};
 };
 
 }  // namespace cuboid

@@ -57,6 +57,9 @@ void WindowKernel::FitNetworks(const std::vector<Graph>& networks, const Target&
 int64_t WindowKernel::SlabEnd(int64_t begin, int64_t wanted) const {
   const AxisTiling& depth = tiling_[0];
   const int64_t z = begin % depth.length();
+  if (options_.half_sums) {
+    return begin + std::min(HalfSums::SlabPlanes(tiling_, output().shape[4]), depth.length() - z);
+  }
   const auto layers_up_to = [&](int64_t plane) { return depth.Covering({plane, plane + 1}).end; };
   const int64_t next = z + wanted >= depth.length()
                            ? depth.count()
@@ -78,17 +81,20 @@ std::optional<Range> WindowKernel::InputPlanes(int /*input*/, Range planes) cons
 }
 
 int64_t WindowKernel::WrittenEnd(Range planes) const {
+  if (options_.half_sums) return planes.end;
   const AxisTiling& depth = tiling_[0];
   return planes.begin - planes.begin % depth.length() + depth.Covered(LastLayer(planes.end)).end;
 }
 
 int64_t WindowKernel::buffer_bytes() const {
   return RoundUp(window().bytes(), kCacheLine) +
-         (passes_per_window() > 1 ? 2 : 1) * RoundUp(scores().bytes(), kCacheLine);
+         (passes_per_sum() > 1 ? 2 : 1) * RoundUp(scores().bytes(), kCacheLine);
 }
 
 SubgraphKernel::Memory WindowKernel::memory() const {
-  Memory memory = {.held = Blender::Bytes(tiling_, output().shape[4]), .resident = sizeof(*this)};
+  Memory memory = {
+      .held = Blender::Bytes(tiling_, options_, output().shape[4], std::ssize(networks_)),
+      .resident = sizeof(*this)};
   for (const Program& network : networks_) {
     memory.held = CheckedAdd(memory.held, network.weight_bytes);
     memory.working = std::max(memory.working, network.memory_bytes - network.weight_bytes);

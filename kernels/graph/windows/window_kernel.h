@@ -35,6 +35,10 @@ class WindowKernel final : public SubgraphKernel {
   // In each, bit i says whether axis i is flipped. The first flips nothing.
   const std::vector<int>& flips() const { return flips_; }
   int64_t passes_per_window() const { return std::ssize(networks_) * std::ssize(flips_); }
+  // How many passes in a row are summed before they are blended.
+  int64_t passes_per_sum() const {
+    return options_.half_sums ? std::ssize(flips_) : passes_per_window();
+  }
 
   // A network's input and output.
   const TensorSpec& window() const { return networks_[0].inputs[0].port().spec; }

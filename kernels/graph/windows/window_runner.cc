@@ -24,7 +24,7 @@ class WindowRunner final : public SubgraphRunner {
         cutting_(label),
         blending_(std::move(label)),
         blender_(kernel.machine(), kernel.tiling(), kernel.options(), kernel.output().shape[4],
-                 kernel.passes_per_window()),
+                 std::ssize(kernel.networks()), std::ssize(kernel.flips())),
         weights_(kernel.networks().size()) {
     cutting_.algorithm = "cut";
     blending_.algorithm = "blend";
@@ -65,7 +65,9 @@ class WindowRunner final : public SubgraphRunner {
   std::byte* sum() const { return window() + RoundUp(kernel_.window().bytes(), kCacheLine); }
   // The first pass starts the sum.
   std::byte* scores() const {
-    return pass_ == 0 ? sum() : sum() + RoundUp(kernel_.scores().bytes(), kCacheLine);
+    return pass_ % kernel_.passes_per_sum() == 0
+               ? sum()
+               : sum() + RoundUp(kernel_.scores().bytes(), kCacheLine);
   }
 
   void StartPass(const Team& team, const Planes& input) {
@@ -87,11 +89,12 @@ class WindowRunner final : public SubgraphRunner {
     network_.reset();
     ++progress_.done;
     auto* total = reinterpret_cast<float*>(sum());
-    if (pass_ > 0)
+    if (pass_ % kernel_.passes_per_sum() > 0)
       AddUnflipped(kernel_, team, reinterpret_cast<const float*>(scores()), flip(), total);
-    if (++pass_ < kernel_.passes_per_window()) return;
+    if (++pass_ % kernel_.passes_per_sum() > 0) return;
+    blender_.Add(team, output, place_, pass_ / kernel_.passes_per_sum() - 1, total);
+    if (pass_ < kernel_.passes_per_window()) return;
     pass_ = 0;
-    blender_.Add(team, output, place_, total);
     int axis = 2;
     while (axis >= 0 && ++place_.index[axis] == kernel_.tiling()[axis].count()) {
       place_.index[axis--] = 0;

@@ -7,6 +7,7 @@
 #include "kernels/base/status.h"
 #include "kernels/ops/loops/voxel_loop.h"
 #include "kernels/ops/scan/neighbor_operator.h"
+#include "kernels/simd/blend_kernels.h"
 #include "kernels/simd/pointwise.h"
 #include "kernels/simd/resample_kernels.h"
 
@@ -71,7 +72,9 @@ class ResampleAndDecideOperator final : public NeighborOperator {
       : NeighborOperator(node.axes, inputs[0], node.Output(inputs)),
         pointwise_(KernelsFor<PointwiseKernels>(machine.isa)),
         kernels_(KernelsFor<ResampleKernels>(machine.isa)),
+        blend_(KernelsFor<BlendKernels>(machine.isa)),
         decide_(node.decide),
+        rounds_to_half_(node.rounds_to_half),
         channels_(inputs[0].shape[4]),
         agreed_{inputs[0].shape[3]},
         scores_{kBatch * channels_} {}
@@ -137,6 +140,7 @@ class ResampleAndDecideOperator final : public NeighborOperator {
         }
       }
       kernels_.interpolate_points(around, points.data(), count, channels_, scores);
+      if (rounds_to_half_) blend_.round_to_halves(scores, count * channels_);
       const Classes found = Classify(pointwise_, decide_, scores, count, channels_);
       for (int64_t i = 0; i < count; ++i) to[boundary[i]] = static_cast<Label>(found[i]);
     }
@@ -155,7 +159,9 @@ class ResampleAndDecideOperator final : public NeighborOperator {
 
   const PointwiseKernels& pointwise_;
   const ResampleKernels& kernels_;
+  const BlendKernels& blend_;
   Decide decide_;
+  bool rounds_to_half_;
   int64_t channels_;
   PerThread<int32_t> agreed_;
   PerThread<float> scores_;

@@ -33,6 +33,8 @@ struct ResampleAndDecide {
 
   Sampling axes;
   Decide decide;
+  // For scores that are FP16 numbers: whether those interpolated are rounded to FP16 too.
+  bool rounds_to_half = false;
 
   TensorSpec Output(Specs inputs) const;
   OperatorPtr Choose(const Target& target, Specs inputs) const;

@@ -4,6 +4,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/ops/strided_copy/strided_copy.h"
+#include "kernels/simd/blend_kernels.h"
 #include "kernels/simd/resample_kernels.h"
 
 namespace cuboid::scan {
@@ -27,6 +28,7 @@ class ResampleOperator final : public Operator {
         taps_{Taps(resample.axes[0]), Taps(resample.axes[1]), Taps(resample.axes[2])},
         keeps_width_(resample.axes[2].is_identity()),
         range_axis_(resample.range_axis),
+        rounds_to_half_(resample.rounds_to_half),
         channels_(input_.shape[4]),
         input_row_(input_.shape[3] * channels_),
         output_row_(output().shape[3] * channels_),
@@ -76,6 +78,9 @@ class ResampleOperator final : public Operator {
       float* to = arguments.output.at<float>(plane) + rows.begin * output_row_;
       ResampleBand(from, rows, work_.at(arguments.scratch, thread), to);
       if (arguments.inputs.size() > 1) Clip(arguments.inputs[1].at<float>(0), plane, rows, to);
+      if (rounds_to_half_) {
+        KernelsFor<BlendKernels>(machine_.isa).round_to_halves(to, rows.size() * output_row_);
+      }
     });
   }
 
@@ -173,6 +178,7 @@ class ResampleOperator final : public Operator {
   std::array<Taps, 3> taps_;
   bool keeps_width_;
   std::optional<int> range_axis_;
+  bool rounds_to_half_;
   // These four count floats.
   int64_t channels_;
   int64_t input_row_;

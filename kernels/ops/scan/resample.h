@@ -16,6 +16,8 @@ struct Resample {
   Sampling axes;
   // The axis that those ranges were measured across. It must take its nearest slice.
   std::optional<int> range_axis;
+  // Whether each result is rounded to the nearest FP16 number.
+  bool rounds_to_half = false;
 
   TensorSpec Output(Specs inputs) const;
   OperatorPtr Choose(const Target& target, Specs inputs) const;

@@ -242,6 +242,9 @@ step::Windows ReadWindows(JsonObject& json) {
           .value_or(options.blend);
   options.rule = json.Choice<Rule>("rule", {{"monai", Rule::kMonai}, {"nnunet", Rule::kNnunet}})
                      .value_or(options.rule);
+  options.half_sums = json.Choice<bool>("sums", {{"fp32", false}, {"fp16", true}}).value_or(false);
+  if (options.half_sums && options.rule != Rule::kNnunet)
+    json.Refuse("rule", "nnunet for fp16 sums");
   const Shape mirror = json.Integers("mirror", {0, 2}).value_or(Shape{});
   if (!AreDistinct(mirror)) json.Refuse("mirror", "a list of different axes");
   options.mirror_axes.assign(mirror.begin(), mirror.end());

@@ -29,9 +29,9 @@ bool Uses(const Sampling& sampling, Interpolation interpolation) {
   });
 }
 
-const Sampling* LinearSamplingOf(const Node& node) {
+const scan::Resample* AsLinearResample(const Node& node) {
   const auto* resample = node.what.As<scan::Resample>();
-  return resample && !Uses(resample->axes, Interpolation::kCubic) ? &resample->axes : nullptr;
+  return resample && !Uses(resample->axes, Interpolation::kCubic) ? resample : nullptr;
 }
 
 // The same values by nodes of their own, for a reader that must see them all before another can
@@ -48,7 +48,8 @@ ValueId Recomputed(Graph& graph, ValueId value) {
 // Resamples first and turns afterwards. A turn waits for its whole input, which for scores is
 // large, and AddDecide can then leave it only the classes to turn.
 ValueId ResampleBeforeTurning(Graph& graph, ValueId source, const Reframe& turn,
-                              const Sampling& sampling) {
+                              const scan::Resample& resample) {
+  const Sampling& sampling = resample.axes;
   Reframe shift = turn;
   Sampling unturned;
   scan::Index3 size;
@@ -64,7 +65,9 @@ ValueId ResampleBeforeTurning(Graph& graph, ValueId source, const Reframe& turn,
     unturned[axis.source].reversed = flips[a];
     size[axis.source] = sampling[a].size;
   }
-  const ValueId resampled = graph.Add(scan::Resample{unturned}, {AddReframe(graph, source, shift)});
+  const ValueId resampled =
+      graph.Add(scan::Resample{unturned, std::nullopt, resample.rounds_to_half},
+                {AddReframe(graph, source, shift)});
   return AddReframe(graph, resampled, Reframe::Turn(size, order, flips));
 }
 
@@ -88,16 +91,17 @@ ValueId AddReframe(Graph& graph, ValueId input, const Reframe& reframe) {
 }
 
 ValueId AddResample(Graph& graph, ValueId values, const Sampling& sampling,
-                    std::optional<Clipping> clipping) {
+                    std::optional<Clipping> clipping, bool rounds_to_half) {
+  const scan::Resample unclipped = {sampling, std::nullopt, rounds_to_half};
   if (Uses(sampling, Interpolation::kCubic)) {
-    if (!clipping) return graph.Add(scan::Resample{sampling}, {values});
+    if (!clipping) return graph.Add(unclipped, {values});
     const ValueId planes =
         graph.Add(scan::PlaneRanges{clipping->axis}, {Recomputed(graph, values)});
     const ValueId ranges = graph.Add(scan::SliceRanges{clipping->axis}, {planes});
-    return graph.Add(scan::Resample{sampling, clipping->axis}, {values, ranges});
+    return graph.Add(scan::Resample{sampling, clipping->axis, rounds_to_half}, {values, ranges});
   }
   if (!Uses(sampling, Interpolation::kLinear)) return AddResampleLabels(graph, values, sampling);
-  return graph.Add(scan::Resample{sampling}, {values});
+  return graph.Add(unclipped, {values});
 }
 
 ValueId AddResampleLabels(Graph& graph, ValueId labels, const Sampling& sampling) {
@@ -130,8 +134,8 @@ ValueId AddNormalize(Graph& graph, ValueId values, const std::vector<scan::Inten
 ValueId AddTruncate(Graph& graph, ValueId values) {
   const Node maker = MakerOf(graph, values);
   if (maker.spec.type != DataType::kFp32) return values;
-  if (const Sampling* sampling = LinearSamplingOf(maker)) {
-    return graph.Add(scan::ResampleTruncated{*sampling}, {maker.inputs[0]});
+  if (const auto* linear = AsLinearResample(maker); linear && !linear->rounds_to_half) {
+    return graph.Add(scan::ResampleTruncated{linear->axes}, {maker.inputs[0]});
   }
   return graph.Add(scan::Truncate{}, {values});
 }
@@ -158,14 +162,14 @@ ValueId AddDecide(Graph& graph, ValueId scores, scan::Decide decide) {
   if (maker.Is<scan::ResampleNearest>() || (warp && !warp->linear)) {
     return graph.Add(maker.what, {AddDecide(graph, maker.inputs[0], decide)});
   }
-  if (const Sampling* sampling = LinearSamplingOf(maker)) {
+  if (const auto* linear = AsLinearResample(maker)) {
     const Node before = MakerOf(graph, maker.inputs[0]);
     if (const auto* turn = before.what.As<Reframe>(); turn && !turn->Streams()) {
-      return AddDecide(graph, ResampleBeforeTurning(graph, before.inputs[0], *turn, *sampling),
+      return AddDecide(graph, ResampleBeforeTurning(graph, before.inputs[0], *turn, *linear),
                        decide);
     }
     const ValueId coarse = AsFloats(graph, maker.inputs[0]);
-    return graph.Add(scan::ResampleAndDecide{*sampling, decide},
+    return graph.Add(scan::ResampleAndDecide{linear->axes, decide, linear->rounds_to_half},
                      {coarse, graph.Add(decide, {coarse})});
   }
   return graph.Add(decide, {AsFloats(graph, scores)});

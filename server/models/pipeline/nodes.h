@@ -23,7 +23,7 @@ struct Clipping {
   std::optional<int> axis;
 };
 ValueId AddResample(Graph& graph, ValueId values, const scan::Sampling& sampling,
-                    std::optional<Clipping> clipping = std::nullopt);
+                    std::optional<Clipping> clipping, bool rounds_to_half);
 ValueId AddResampleLabels(Graph& graph, ValueId labels, const scan::Sampling& sampling);
 
 // `mask` is labels, for the rules that are masked. Without it they get the FilledMask.

@@ -62,7 +62,8 @@ class StepAdder {
       if (const auto* reframe = std::get_if<Reframe>(&grid->change)) {
         Reframe back = reframe->Inverse(grid->parent->size);
         back.fill = restore.fill;
-        result = {AddReframe(graph_, result.value, back), grid->parent, result.is_labels};
+        result = {AddReframe(graph_, result.value, back), grid->parent, result.is_labels,
+                  result.is_half};
       } else {
         result = Resampled(result, grid->parent, std::get<Alignment>(grid->change), restore.how);
       }
@@ -110,7 +111,7 @@ class StepAdder {
         AddSlidingWindows(graph_, AsFloats(graph_, values()), options, std::move(networks))[0];
     Require(scan::SizeOfVolume(graph_.spec(scores)) == input_.grid->size,
             "its networks must give scores for every voxel of a window");
-    return WithValues(scores);
+    return {scores, input_.grid, /*is_labels=*/false, options.half_sums};
   }
 
   Result operator()(const step::Softmax& /*softmax*/) const {
@@ -173,7 +174,7 @@ class StepAdder {
 
   Result Reframed(const Reframe& reframe) const {
     return {AddReframe(graph_, input_.value, reframe), ReframedGrid(input_.grid, reframe),
-            input_.is_labels};
+            input_.is_labels, input_.is_half};
   }
 
   void RequireFillFits(const std::vector<float>& fill) const {
@@ -205,21 +206,24 @@ class StepAdder {
       Require(!thick && interpolation != Interpolation::kCubic && !(linear && input.is_labels),
               "the scan's axes are not parallel to the new grid's, which is only supported with "
               "nearest or, for values, linear interpolation, and without thick slices");
+      Require(!(linear && input.is_half),
+              "the scan's axes are not parallel to the new grid's, which is not supported for "
+              "scores with fp16 sums");
       const scan::Warp warp = {IndexMap(*input.grid, *grid), grid->size, linear};
       return {graph_.Add(warp, {linear ? AsFloats(graph_, input.value) : input.value}), grid,
-              input.is_labels};
+              input.is_labels, input.is_half};
     }
-    const auto add = [&](ValueId value, const scan::Sampling& axes) {
+    const auto add = [&](ValueId value, const scan::Sampling& axes, bool rounds_to_half) {
       if (input.is_labels) return AddResampleLabels(graph_, value, axes);
       return AddResample(graph_, value, axes,
-                         how.clip ? std::optional(Clipping{thick}) : std::nullopt);
+                         how.clip ? std::optional(Clipping{thick}) : std::nullopt, rounds_to_half);
     };
     for (int a = 0; a < 3; ++a) {
       (*sampling)[a].interpolation = a == thick ? how.thick_interpolation : interpolation;
     }
     const bool is_linear = interpolation == Interpolation::kLinear && !input.is_labels;
     if (!thick || how.thick_interpolation == Interpolation::kNearest || is_linear) {
-      return {add(input.value, *sampling), grid, input.is_labels};
+      return {add(input.value, *sampling, input.is_half), grid, input.is_labels, input.is_half};
     }
     // Each slice is clipped, or has its labels chosen, before slices are mixed.
     scan::Sampling across = *sampling;
@@ -228,7 +232,8 @@ class StepAdder {
       const int64_t size = a == thick ? kept.input_size : kept.size;
       kept = {size, size};
     }
-    return {add(add(input.value, *sampling), across), grid, input.is_labels};
+    const ValueId slices = add(input.value, *sampling, /*rounds_to_half=*/false);
+    return {add(slices, across, input.is_half), grid, input.is_labels, input.is_half};
   }
 
   Graph WindowGraph(const step::Windows::Network& network, const Axes3& window) const {

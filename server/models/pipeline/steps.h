@@ -19,6 +19,8 @@ struct Result {
   ValueId value = 0;
   GridPtr grid;
   bool is_labels = false;
+  // Scores that were summed in FP16 are rounded to it again whenever they are resampled.
+  bool is_half = false;
 };
 
 // What a request may change about every windows step.

@@ -146,6 +146,7 @@ class Model:
             overlap=overlap,
             blend="gaussian",
             rule="nnunet",
+            sums="fp16",
             mirror=mirror,
         )
         logits = add("restore", x, to=cropped, **self._interpolation("probabilities"))

@@ -12,11 +12,16 @@ MIB = 1 << 20
 BIN_DIR = Path(os.environ.get("CUBOID_BIN_DIR", Path(__file__).parents[1] / "build" / "bin"))
 
 
+def free_address() -> tuple[str, int]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    return host, port
+
+
 @contextlib.contextmanager
 def local_server(*flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Yields the address and the process. Its log is written as usual, and thrown away."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
+    host, port = free_address()
     command = [str(BIN_DIR / "cuboid-server"), "--listen", f"{host}:{port}", *flags]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:

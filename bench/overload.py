@@ -1,6 +1,6 @@
-"""Measures how a server bears overload, on both APIs, and checks every reply.
+"""Measures how a server bears overload, on both gRPC APIs and HTTP, and checks every reply.
 
-Usage: python bench/overload.py [--seconds 10]
+Usage: python bench/overload.py [--seconds 10] [--api http]
 
 1. It finds the peak rate of a convolution and offers ten times as much, without deadlines and then
    with one of twenty times a call's cost. At least 90% of the peak must be served.
@@ -25,10 +25,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from local_server import BIN_DIR, MIB, local_server, peak_memory
+from local_server import BIN_DIR, MIB, free_address, local_server, peak_memory
 
 LIMIT = 256 * MIB
-APIS = {"oip": "ModelInfer", "stream": "Run"}
+APIS = {"oip": "ModelInfer", "stream": "Run", "http": "HTTP"}
 OVERLOAD = 10
 TRIALS = 100
 DEADLINE_CALLS = 20
@@ -50,37 +50,42 @@ Stage = dict[str, Any]
 
 
 @contextlib.contextmanager
-def pinned_server() -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def pinned_server(api: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     os.sched_setaffinity(0, SERVER_CPUS)
-    with local_server("--memory-limit", str(LIMIT)) as started:
+    http = "{}:{}".format(*free_address())
+    with local_server("--memory-limit", str(LIMIT), "--http-listen", http) as (grpc, server):
         os.sched_setaffinity(0, CLIENT_CPUS)
-        yield started
+        yield http if api == "http" else grpc, server
 
 
 @contextlib.contextmanager
-def idle_connections(address: str, count: int) -> Iterator[None]:
+def idle_connections(address: str, api: str, count: int) -> Iterator[None]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     host, _, port = address.rpartition(":")
     http2_greeting = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
+    greeting = b"" if api == "http" else http2_greeting
     with contextlib.ExitStack() as stack:
         for _ in range(count):
-            stack.enter_context(socket.create_connection((host, int(port)))).sendall(http2_greeting)
+            stack.enter_context(socket.create_connection((host, int(port)))).sendall(greeting)
         yield
 
 
 def load(address: str, api: str, seconds: float, workload: str) -> list[Stage]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        flags = f"--server {address} --api {api} --duration {seconds} --retries 0 --check"
-        command = [str(BIN_DIR / "cuboid"), "load", *workload.split(), *flags.split()]
+        if api == "http":
+            command = [sys.executable, str(Path(__file__).with_name("http_load.py"))]
+        else:
+            command = [str(BIN_DIR / "cuboid"), "load", "--api", api, "--retries", "0", "--check"]
+        command += [*workload.split(), "--server", address, "--duration", str(seconds)]
         # It begins with a trial call, which another workload's flood may push out.
         for _ in range(TRIALS):
             done = subprocess.run([*command, "--json", str(report)], capture_output=True, text=True)
             if report.exists():
                 break
         else:
-            raise RuntimeError(f"cuboid load {workload} failed: {done.stderr}")
+            raise RuntimeError(f"the load {workload} failed: {done.stderr}")
         stages: list[Stage] = json.loads(report.read_text())["stages"]
         return stages
 
@@ -107,7 +112,7 @@ def stayed_within_limit(server: subprocess.Popen[bytes], label: str) -> bool:
 
 
 def flood(api: str, seconds: float) -> Iterator[bool]:
-    with pinned_server() as (address, server):
+    with pinned_server(api) as (address, server):
         sweep = load(address, api, seconds / 3, f"{FLOOD} --concurrency 2,4")
         peak = max(stage["throughput"] for stage in sweep)
         timeout_ms = round(DEADLINE_CALLS / peak * 1000)
@@ -134,7 +139,7 @@ def flood(api: str, seconds: float) -> Iterator[bool]:
 def mixes(api: str, seconds: float) -> Iterator[bool]:
     for name, (workloads, idle) in MIXES.items():
         label = f"{APIS[api]}, {name}"
-        with pinned_server() as (address, server), idle_connections(address, idle):
+        with pinned_server(api) as (address, server), idle_connections(address, api, idle):
             stages = together(address, api, seconds, workloads)
             yield report(
                 all(has_only(stage, "RESOURCE_EXHAUSTED") for stage in stages)
@@ -147,10 +152,12 @@ def mixes(api: str, seconds: float) -> Iterator[bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="for each flood")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--api", choices=APIS, action="append", help="only these (all)")
+    flags = parser.parse_args()
+    seconds, apis = flags.seconds, flags.api or APIS
     print(f"server on CPUs {SERVER_CPUS}, clients on {CLIENT_CPUS}")
-    passed = [each for api in APIS for each in flood(api, seconds)]
-    passed += [each for api in APIS for each in mixes(api, seconds / 3)]
+    passed = [each for api in apis for each in flood(api, seconds)]
+    passed += [each for api in apis for each in mixes(api, seconds / 3)]
     return int(not all(passed))
 
 

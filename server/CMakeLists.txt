@@ -4,6 +4,9 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(OpenMP REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG)
+find_package(OpenSSL REQUIRED)
+find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET GLOBAL
   prometheus-cpp-core prometheus-cpp-pull)
@@ -16,12 +19,12 @@ cuboid_library(cuboid_schedule SOURCES schedule/*.cc PUBLIC cuboid_models Thread
 # Between messages and jobs. It has no gRPC, which keeps it quick to compile and easy to fuzz.
 cuboid_library(cuboid_codec SOURCES rpc/codec/*.cc
   PUBLIC cuboid_schedule cuboid_models cuboid_v1_proto cuboid_oip_proto
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
-cuboid_library(cuboid_rpc SOURCES rpc/*.cc rpc/transport/*.cc
+cuboid_library(cuboid_rpc SOURCES rpc/*.cc rpc/transport/*.cc rpc/http/*.cc
   PUBLIC cuboid_codec
   PRIVATE cuboid_health_proto PkgConfig::GRPC ${GRPC_REFLECTION_LIBRARY} PkgConfig::PROMETHEUS
-          spdlog::spdlog)
+          spdlog::spdlog nlohmann_json::nlohmann_json Boost::headers OpenSSL::SSL ZLIB::ZLIB)
 target_compile_definitions(cuboid_rpc PUBLIC CUBOID_VERSION="${PROJECT_VERSION}")
 
 add_library(cuboid_main OBJECT main.cc flags.cc)

@@ -86,6 +86,8 @@ void Declare(CLI::App& app, Flags& flags, LogNames& log) {
   ServerOptions& server = flags.server;
   add("listen", server.listen, "HOST:PORT", "Where to serve gRPC, or unix:PATH (127.0.0.1:8001)")
       ->check(CLI::Validator(CheckListenAddress, ""));
+  add("http-listen", server.http_listen, "HOST:PORT", "Where to serve HTTP/REST (off)")
+      ->check(address);
   add("metrics-listen", server.metrics_listen, "HOST:PORT", "Where to serve Prometheus (off)")
       ->check(address);
   add("model-dir", server.model_dir, "DIR", "Holds NAME.onnx or NAME/VERSION/model.onnx");
@@ -155,7 +157,7 @@ void RequireTlsPair(const ServerOptions& server) {
 }  // namespace
 
 std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
-  CLI::App app("Serves 3-D operators and ONNX networks over gRPC.", "cuboid-server");
+  CLI::App app("Serves 3-D operators and ONNX networks over gRPC and HTTP.", "cuboid-server");
   LogNames log;
   Declare(app, flags, log);
   try {

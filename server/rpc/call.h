@@ -1,5 +1,6 @@
-// One gRPC call as the services see it: messages in, messages out, and a status. Every method is
-// served as a two-way stream, so that even a unary request can be refused before it is read.
+// One call as the services see it, over gRPC or HTTP: messages in, messages out, and a status.
+// Every method is served as a two-way stream, so that even a unary request can be refused before it
+// is read.
 #pragma once
 
 #include <functional>

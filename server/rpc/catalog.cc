@@ -80,6 +80,9 @@ void Describe(const ModelTotals& totals, inference::ModelStatistics& statistics)
   SetDuration(totals.successes, totals.times.compute, *parts.mutable_compute_infer());
   // Results are computed in the reply's own memory.
   SetDuration(totals.successes, {}, *parts.mutable_compute_output());
+  // There is no cache of replies, but perf_analyzer reads these from JSON without a check.
+  SetDuration(0, {}, *parts.mutable_cache_hit());
+  SetDuration(0, {}, *parts.mutable_cache_miss());
 }
 
 }  // namespace
@@ -149,7 +152,8 @@ inference::ServerMetadataResponse ServerMetadata(
   inference::ServerMetadataResponse response;
   response.set_name("cuboid");
   response.set_version(CUBOID_VERSION);
-  for (const char* name : {"model_configuration", "model_repository", "parameters", "statistics"}) {
+  for (const char* name : {"binary_tensor_data", "model_configuration", "model_repository",
+                           "parameters", "statistics"}) {
     response.add_extensions(name);
   }
   return response;

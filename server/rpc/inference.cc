@@ -16,6 +16,7 @@ namespace {
 
 constexpr const char* kOwnService = "cuboid.v1";
 constexpr const char* kOpenService = "inference";
+constexpr const char* kHttpService = "http";
 // A reply's tensors leave room for its envelope below protobuf's limit of 2 GiB.
 constexpr int64_t kMaxReplyBytes = (int64_t{2} << 30) - kChunkBytes;
 // gRPC does not tell how a message is progressing, so a unary upload is allowed this many timeouts.
@@ -291,6 +292,10 @@ std::shared_ptr<Handler> MakeRunHandler(Backend& backend, std::shared_ptr<Call> 
 
 std::shared_ptr<Handler> MakeInferHandler(Backend& backend, std::shared_ptr<Call> call) {
   return std::make_shared<InferHandler>(backend, std::move(call), kOpenService);
+}
+
+std::shared_ptr<Handler> MakeHttpInferHandler(Backend& backend, std::shared_ptr<Call> call) {
+  return std::make_shared<InferHandler>(backend, std::move(call), kHttpService);
 }
 
 std::shared_ptr<Handler> MakeStreamInferHandler(Backend& backend, std::shared_ptr<Call> call) {

@@ -9,9 +9,11 @@
 #include <thread>
 
 #include "server/rpc/catalog.h"
+#include "server/rpc/http/http_server.h"
 #include "server/rpc/log.h"
 #include "server/rpc/services.h"
 #include "server/rpc/settings.h"
+#include "server/rpc/transport/transport.h"
 
 namespace cuboid::server {
 namespace {
@@ -62,7 +64,15 @@ void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
     Log(LogLevel::kInfo,
         StrCat("metrics on http://", WithPort(options.metrics_listen, port), "/metrics"));
   }
-  auto transport = std::make_unique<Transport>(settings.transport, MakeServices(backend), engine);
+  Reception reception = {settings.transport, engine};
+  auto transport = std::make_unique<Transport>(MakeServices(backend), reception);
+  std::unique_ptr<HttpServer> http;
+  if (!options.http_listen.empty()) {
+    http = std::make_unique<HttpServer>(options.http_listen, MakeHttpService(backend), reception);
+    Log(LogLevel::kInfo, StrCat("REST on ", options.tls_cert.empty() ? "http://" : "https://",
+                                WithPort(options.http_listen, http->port())));
+  }
+  reception.acceptor.Start();
   Log(LogLevel::kInfo, StrCat("listening on ", WithPort(options.listen, transport->port())));
 
   while (!wait_for_stop(std::numeric_limits<int>::max())) {
@@ -73,6 +83,7 @@ void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
   while (backend.inference_calls > 0 && Clock::now() < end && !wait_for_stop(10)) {
   }
   Log(LogLevel::kInfo, "stopping", {{"unfinished_calls", backend.inference_calls.load()}});
+  http.reset();
   transport.reset();
   // Their jobs are cancelled now, and report to the backend as they end.
   while (backend.inference_calls > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -11,6 +11,7 @@ namespace cuboid::server {
 // One member for each flag. Zero or empty stands for the default, or for "off".
 struct ServerOptions {
   std::string listen = "127.0.0.1:8001";
+  std::string http_listen;
   std::string metrics_listen;
   std::filesystem::path model_dir;
   int threads = 0;

@@ -9,27 +9,36 @@
 #include "server/rpc/question.h"
 
 namespace cuboid::server {
+namespace {
+
+Service OpenService(Backend& backend, decltype(MakeInferHandler)* make_infer_handler) {
+  const std::string open = "/inference.GRPCInferenceService/";
+  return {
+      {open + "ModelInfer", std::bind_front(make_infer_handler, std::ref(backend))},
+      {open + "ModelStreamInfer", std::bind_front(MakeStreamInferHandler, std::ref(backend))},
+      Question(backend, open + "ServerLive", Access::kNoToken, catalog::ServerLive),
+      Question(backend, open + "ServerReady", Access::kNoToken, catalog::ServerReady),
+      Question(backend, open + "ModelReady", Access::kNoToken, catalog::ModelReady),
+      Question(backend, open + "ServerMetadata", Access::kToken, catalog::ServerMetadata),
+      Question(backend, open + "ModelMetadata", Access::kToken, catalog::ModelMetadata),
+      Question(backend, open + "ModelConfig", Access::kToken, catalog::ModelConfig),
+      Question(backend, open + "ModelStatistics", Access::kListing, catalog::ModelStatistics),
+      Question(backend, open + "RepositoryIndex", Access::kListing, catalog::RepositoryIndex),
+      Question(backend, open + "RepositoryModelLoad", Access::kLoad, catalog::RepositoryModelLoad),
+      Question(backend, open + "RepositoryModelUnload", Access::kLoad,
+               catalog::RepositoryModelUnload)};
+}
+
+}  // namespace
 
 std::vector<Service> MakeServices(Backend& backend) {
   const std::string own = "/cuboid.v1.Inference/";
-  const std::string open = "/inference.GRPCInferenceService/";
-  return {
-      {{own + "Run", std::bind_front(MakeRunHandler, std::ref(backend))},
-       Question(backend, own + "ListModels", Access::kListing, catalog::ListModels)},
-      {{open + "ModelInfer", std::bind_front(MakeInferHandler, std::ref(backend))},
-       {open + "ModelStreamInfer", std::bind_front(MakeStreamInferHandler, std::ref(backend))},
-       Question(backend, open + "ServerLive", Access::kNoToken, catalog::ServerLive),
-       Question(backend, open + "ServerReady", Access::kNoToken, catalog::ServerReady),
-       Question(backend, open + "ModelReady", Access::kNoToken, catalog::ModelReady),
-       Question(backend, open + "ServerMetadata", Access::kToken, catalog::ServerMetadata),
-       Question(backend, open + "ModelMetadata", Access::kToken, catalog::ModelMetadata),
-       Question(backend, open + "ModelConfig", Access::kToken, catalog::ModelConfig),
-       Question(backend, open + "ModelStatistics", Access::kListing, catalog::ModelStatistics),
-       Question(backend, open + "RepositoryIndex", Access::kListing, catalog::RepositoryIndex),
-       Question(backend, open + "RepositoryModelLoad", Access::kLoad, catalog::RepositoryModelLoad),
-       Question(backend, open + "RepositoryModelUnload", Access::kLoad,
-                catalog::RepositoryModelUnload)},
-      HealthService(backend)};
+  return {{{own + "Run", std::bind_front(MakeRunHandler, std::ref(backend))},
+           Question(backend, own + "ListModels", Access::kListing, catalog::ListModels)},
+          OpenService(backend, MakeInferHandler),
+          HealthService(backend)};
 }
+
+Service MakeHttpService(Backend& backend) { return OpenService(backend, MakeHttpInferHandler); }
 
 }  // namespace cuboid::server

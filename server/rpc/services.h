@@ -11,4 +11,7 @@ namespace cuboid::server {
 // Both protocols, and gRPC's health service.
 std::vector<Service> MakeServices(Backend& backend);
 
+// The Open Inference Protocol's methods, for its REST form.
+Service MakeHttpService(Backend& backend);
+
 }  // namespace cuboid::server

@@ -3,7 +3,7 @@
 
 #include "server/models/repository.h"
 #include "server/rpc/server.h"
-#include "server/rpc/transport/transport.h"
+#include "server/rpc/transport/reception.h"
 #include "server/schedule/engine.h"
 
 namespace cuboid::server {

@@ -83,6 +83,7 @@ std::optional<Error> Reservation::HoldPlace(int64_t bytes, const std::optional<D
   const int64_t limit = flood ? scheduler.capacity() / 2 : scheduler.common_capacity();
   // With nothing else reserved, a guess that is too high must not keep every request out.
   if (scheduler.reserved_ > 0 && scheduler.reserved_ + bytes > limit) {
+    scheduler.last_refusal_for_memory_ = Clock::now();
     return NoRoomToWait(bytes, scheduler.reserved_, scheduler.capacity());
   }
   if (flood) {
@@ -102,7 +103,10 @@ std::optional<Error> Reservation::HoldPlace(int64_t bytes, const std::optional<D
 bool Reservation::TryResize(int64_t bytes) {
   const std::scoped_lock lock(scheduler_.mutex_);
   const int64_t growth = bytes - bytes_;
-  if (growth > 0 && scheduler_.reserved_ + growth > scheduler_.common_capacity()) return false;
+  if (growth > 0 && scheduler_.reserved_ + growth > scheduler_.common_capacity()) {
+    scheduler_.last_refusal_for_memory_ = Clock::now();
+    return false;
+  }
   scheduler_.reserved_ += growth;
   bytes_ = bytes;
   return true;
@@ -137,6 +141,7 @@ void Scheduler::Submit(std::shared_ptr<Activity> activity, int64_t held_bytes, b
     std::unique_lock lock(mutex_);
     RequireRoomLocked(activity->ticket_.demand);
     if (held_bytes > kAlwaysHeld && reserved_ + held_bytes > LimitFor(*activity, held_bytes)) {
+      last_refusal_for_memory_ = Clock::now();
       throw NoRoomToWait(held_bytes, reserved_, capacity());
     }
     activity->queued_since_ = Clock::now();
@@ -223,7 +228,8 @@ Scheduler::Load Scheduler::load() const {
   return {.queued = queued,
           .active = std::ssize(activities_) - queued,
           .reserved_bytes = reserved_,
-          .waiting_for_memory = std::ssize(waiting_)};
+          .waiting_for_memory = std::ssize(waiting_),
+          .last_refusal_for_memory = last_refusal_for_memory_};
 }
 
 void Scheduler::Work() {

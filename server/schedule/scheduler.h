@@ -135,6 +135,7 @@ class Scheduler {
     int64_t active = 0;
     int64_t reserved_bytes = 0;
     int64_t waiting_for_memory = 0;
+    Clock::time_point last_refusal_for_memory;
   };
 
   explicit Scheduler(SchedulerOptions options);
@@ -203,6 +204,7 @@ class Scheduler {
   std::atomic<int64_t> set_aside_ = 0;
   int64_t reserved_ = 0;
   int64_t reserved_by_jumpers_ = 0;
+  Clock::time_point last_refusal_for_memory_;
   bool stopping_ = false;
   std::vector<std::thread> workers_;
 };

@@ -5,6 +5,9 @@ cuboid-server-tsan, which a release build has beside it. Any report makes the ex
 """
 
 import collections
+import gzip
+import http.client
+import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,12 +21,48 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from conftest import BIN_DIR
 from cuboid import _wire
+from http_calls import HTTP, JSON_LENGTH, begin, binary_body, head, reply_on, tensor
 from onnx_graphs import Net
 from raw_calls import FP32, METRICS, channel, chunk, eventually, header, infer_request
 
 PROGRAMS = ["cuboid-server", *(path.name for path in BIN_DIR.glob("cuboid-server-tsan"))]
-CLIENTS, CALLS = 8, 250
+CLIENTS, CALLS = 8, 300
 EXPECTED = {"OK", "CANCELLED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+HTTP_STATUSES = {200: "OK", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}
+HTTP_STATUSES |= {413: "RESOURCE_EXHAUSTED", 429: "RESOURCE_EXHAUSTED"}
+
+
+def http_call(server, dice):
+    """As one_call, over HTTP."""
+    rows, columns = dice.choice([(2, 3), (99, dice.randrange(1, 199)), (8, 250_000)])
+    x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
+    is_light = x.size < 20_000
+    body, fields = binary_body({"input": x}, binary_data_output=not is_light or dice.random() < 0.5)
+    if is_light and dice.random() < 0.5:
+        body, fields = json.dumps({"inputs": [{**tensor(x), "data": x.tolist()}]}).encode(), {}
+    if is_light and dice.random() < 0.3:
+        body = gzip.compress(body, 1)
+        fields |= {"Content-Encoding": "gzip", "Accept-Encoding": "gzip"}
+    if dice.random() < 0.25:
+        fields["X-Timeout-Ms"] = dice.randrange(1, 100)
+    request = head(len(body), fields, dice.choice(["transpose", "transposer"])) + body
+    leaves = dice.random() < 0.25
+    sent = dice.choice([len(request), dice.randrange(len(request))]) if leaves else len(request)
+    try:
+        with begin(server, request[:sent]) as connection:
+            if leaves:
+                time.sleep(dice.uniform(0, 0.02))
+                return "HTTP", "CANCELLED"
+            reply = reply_on(connection)
+    except (ConnectionError, http.client.IncompleteRead):
+        return "HTTP", "UNAVAILABLE"
+    if reply.status == 200:
+        data = gzip.decompress(reply.data) if "Accept-Encoding" in fields else reply.data
+        if length := reply.getheader(JSON_LENGTH):
+            assert data[int(length) :] == x.T.tobytes()
+        else:
+            assert json.loads(data)["outputs"][0]["data"] == x.T.ravel().tolist()
+    return "HTTP", HTTP_STATUSES.get(reply.status, reply.data)
 
 
 def one_call(connection, dice):
@@ -80,7 +119,7 @@ def test_a_storm(start_server, tmp_path, program, memory):
     onnx.save(net.model(net.Transpose(x)), tmp_path / "transposer.onnx")
     # Nine threads make two network threads. Teams of one keep ThreadSanitizer out of libgomp.
     flags = ["--threads", 9, "--workers", 5, "--max-queue", 1, "--memory-limit", memory]
-    flags += ["--model-dir", tmp_path, "--grace-period", "20ms", *METRICS]
+    flags += ["--model-dir", tmp_path, "--grace-period", "20ms", *METRICS, *HTTP]
     suppressions = Path(__file__).parents[1] / "server" / "tsan_suppressions.txt"
     env = {"TSAN_OPTIONS": f"history_size=7 suppressions='{suppressions}'"}
     server = start_server(*flags, program=BIN_DIR / program, env=env)
@@ -91,10 +130,11 @@ def test_a_storm(start_server, tmp_path, program, memory):
         while server.process.poll() is None:
             with channel(server, ("grpc.use_local_subchannel_pool", seed % 2)) as connection:
                 outcomes.extend(one_call(connection, dice) for _ in range(10))
+            outcomes.extend(http_call(server, dice) for _ in range(4))
 
     def has_lasted():
         served = {api for api, status in outcomes[:] if status == "OK"}
-        return server.metrics() and len(outcomes) >= CALLS and len(served) == 4
+        return server.metrics() and len(outcomes) >= CALLS and len(served) == 5
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         clients = pool.map(client, range(CLIENTS))

@@ -15,13 +15,16 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
   # For tests/e2e/test_server_storm.py.
   find_package(spdlog REQUIRED)
   find_package(nlohmann_json REQUIRED)
+  find_package(Boost REQUIRED CONFIG)
+  find_package(OpenSSL REQUIRED)
+  find_package(ZLIB REQUIRED)
   file(GLOB_RECURSE rpc_sources CONFIGURE_DEPENDS ${server}/rpc/*.cc)
   add_executable(cuboid-server-tsan ${rpc_sources} ${server}/models/repository.cc
     ${server}/models/plan_cache.cc)
   cuboid_compile_by_folder(cuboid-server-tsan)
   target_link_libraries(cuboid-server-tsan PRIVATE schedule_tsan cuboid_main
     cuboid_health_proto PkgConfig::GRPC PkgConfig::PROMETHEUS spdlog::spdlog
-    nlohmann_json::nlohmann_json)
+    nlohmann_json::nlohmann_json Boost::headers OpenSSL::SSL ZLIB::ZLIB)
   # Under this macro protobuf's maps have another layout than in its library.
   target_compile_options(cuboid-server-tsan PRIVATE -U__SANITIZE_THREAD__ -D_GLIBCXX_TSAN=1)
   add_dependencies(cuboid_tests cuboid-server-tsan)

@@ -28,8 +28,8 @@ using namespace std::chrono_literals;
 
 // gRPC's state for a connection and what is left of its last read buffer. TLS doubles it.
 constexpr int64_t kConnectionBytes = int64_t{64} << 10;
-// The transport's share of the memory covers so many.
-constexpr int64_t kFreeConnections = 32;
+// The transport's share of the memory covers so many of those.
+constexpr int64_t kFreeShares = 32;
 // For models' files, metrics and gRPC itself.
 constexpr int64_t kSpareDescriptors = 96;
 // A connection is idle after so long without a call. A new one has that long to make its first.
@@ -81,13 +81,11 @@ std::string NameOf(const std::string& peer) {
 
 }  // namespace
 
-Acceptor::Acceptor(const std::string& address, bool tls, Engine& engine)
+Acceptor::Acceptor(bool tls, Engine& engine)
     : engine_(engine),
-      bytes_each_(tls ? 2 * kConnectionBytes : kConnectionBytes),
-      max_connections_(
-          std::min(DescriptorsForConnections(), engine.memory().limit / 4 / bytes_each_)),
-      listener_(std::make_unique<Listener>(address)),
-      port_(listener_->port()),
+      share_bytes_(tls ? 2 * kConnectionBytes : kConnectionBytes),
+      max_shares_(engine.memory().limit / 4 / share_bytes_),
+      max_connections_(DescriptorsForConnections()),
       stop_event_(eventfd(0, EFD_CLOEXEC)) {}
 
 Acceptor::~Acceptor() {
@@ -95,14 +93,19 @@ Acceptor::~Acceptor() {
   close(stop_event_);
 }
 
-void Acceptor::Start(Taker take) {
-  thread_ = std::thread([this, take = std::move(take)] { Run(take); });
+int Acceptor::Listen(Port port) {
+  auto listener = std::make_unique<Listener>(port.address, port.flag);
+  return ports_.emplace_back(std::move(port), std::move(listener)).second->port();
+}
+
+void Acceptor::Start() {
+  thread_ = std::thread([this] { Run(); });
 }
 
 void Acceptor::Stop() {
   eventfd_write(stop_event_, 1);
   if (thread_.joinable()) thread_.join();
-  listener_.reset();
+  ports_.clear();
 }
 
 std::shared_ptr<Connection> Acceptor::Find(const std::string& peer) const {
@@ -112,18 +115,26 @@ std::shared_ptr<Connection> Acceptor::Find(const std::string& peer) const {
   return found == by_name_.end() ? unknown_ : found->second;
 }
 
-void Acceptor::Run(const Taker& take) {
+void Acceptor::Run() {
   pthread_setname_np(pthread_self(), "cuboid-accept");
   std::vector<pollfd> watched = {{.fd = stop_event_, .events = POLLIN}};
-  for (const int socket : listener_->sockets()) watched.push_back({.fd = socket, .events = POLLIN});
+  std::map<int, const Port*> port_of;
+  for (const auto& [port, listener] : ports_) {
+    for (const int socket : listener->sockets()) {
+      watched.push_back({.fd = socket, .events = POLLIN});
+      port_of[socket] = &port;
+    }
+  }
   Clock::time_point next_sweep;
   Clock::time_point next_warning;
   while (true) {
-    const bool holds_memory = std::ssize(open_) > kFreeConnections;
+    const bool holds_memory = shares_ > kFreeShares;
     poll(watched.data(), watched.size(), holds_memory ? kSweepMilliseconds : -1);
     if (watched[0].revents != 0) return;
+    // The ports take turns to be first, so that a crowd at one cannot have all the room.
+    std::rotate(watched.begin() + 1, watched.begin() + 2, watched.end());
     const bool full = std::any_of(watched.begin() + 1, watched.end(), [&](const pollfd& socket) {
-      return socket.revents != 0 && !Accept(socket.fd, take);
+      return socket.revents != 0 && !Accept(socket.fd, *port_of[socket.fd]);
     });
     if (!full && Clock::now() < next_sweep) continue;
     next_sweep = Clock::now() + std::chrono::milliseconds(kSweepMilliseconds);
@@ -142,9 +153,11 @@ void Acceptor::Run(const Taker& take) {
   }
 }
 
-bool Acceptor::Accept(int listening_socket, const Taker& take) {
-  const int64_t count = std::ssize(open_) + 1;
-  if (count > max_connections_ || !SetMemoryAside(count)) return false;
+bool Acceptor::Accept(int listening_socket, const Port& port) {
+  const int64_t shares = shares_ + port.shares;
+  if (std::ssize(open_) >= max_connections_ || shares > max_shares_ || !SetMemoryAside(shares)) {
+    return false;
+  }
   sockaddr_storage peer = {};
   socklen_t size = sizeof peer;
   const int socket = accept4(listening_socket, reinterpret_cast<sockaddr*>(&peer), &size,
@@ -155,35 +168,39 @@ bool Acceptor::Accept(int listening_socket, const Taker& take) {
   setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &kUnacknowledgedMilliseconds, sizeof(int));
 
   if (const auto closed = open_.find(socket); closed != open_.end()) Forget(closed);
-  Entry& entry = open_[socket] = {InodeOf(socket), NameOf(peer, size)};
-  if (!entry.name.empty()) {
+  Entry& entry = open_[socket] = {InodeOf(socket), port.shares,
+                                  port.is_found_by_peer ? NameOf(peer, size) : ""};
+  shares_ += port.shares;
+  if (!port.is_found_by_peer || !entry.name.empty()) {
     entry.connection = std::make_shared<Connection>();
     entry.connection->socket = socket;
+  }
+  if (!entry.name.empty()) {
     const std::scoped_lock lock(mutex_);
     by_name_[entry.name] = entry.connection;
   }
-  take(listening_socket, socket);
+  port.take(listening_socket, socket, entry.connection);
   return true;
 }
 
-bool Acceptor::SetMemoryAside(int64_t connections) {
-  return engine_.scheduler().TrySetAside(std::max<int64_t>(connections - kFreeConnections, 0) *
-                                         bytes_each_);
+bool Acceptor::SetMemoryAside(int64_t shares) {
+  return engine_.scheduler().TrySetAside(std::max<int64_t>(shares - kFreeShares, 0) * share_bytes_);
 }
 
 Acceptor::Entries::iterator Acceptor::Forget(Entries::iterator entry) {
   const std::scoped_lock lock(mutex_);
   const auto named = by_name_.find(entry->second.name);
   if (named != by_name_.end() && named->second == entry->second.connection) by_name_.erase(named);
+  shares_ -= entry->second.shares;
   return open_.erase(entry);
 }
 
-// gRPC closes sockets without telling.
+// Sockets are closed without a word to the acceptor.
 void Acceptor::ForgetClosed() {
   for (auto entry = open_.begin(); entry != open_.end();) {
     entry = InodeOf(entry->first) == entry->second.inode ? std::next(entry) : Forget(entry);
   }
-  SetMemoryAside(std::ssize(open_));
+  SetMemoryAside(shares_);
 }
 
 // Those that never made a call go first, and then the longest idle. A gRPC client connects again

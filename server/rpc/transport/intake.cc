@@ -11,7 +11,8 @@ constexpr std::chrono::milliseconds kFloodLasts(250);
 
 }  // namespace
 
-Intake::Decision Intake::Decide(const Connection& connection, Clock::time_point deadline) {
+Intake::Decision Intake::Decide(const Connection& connection, Clock::time_point deadline,
+                                std::optional<int64_t> known_bytes) {
   const Clock::time_point now = Clock::now();
   Decision decision = {std::make_unique<Reservation>(scheduler_)};
   int64_t bytes = kSmallRequestBytes;
@@ -20,7 +21,7 @@ Intake::Decision Intake::Decide(const Connection& connection, Clock::time_point 
     const std::scoped_lock lock(mutex_);
     const Connection::Habit& habit = connection.habit ? *connection.habit : general_;
     const bool recent = habit.large_bytes > 0 && now - habit.large_time < kHabitLasts;
-    decision.expects_large = recent || !connection.habit;
+    decision.expects_large = known_bytes || recent || !connection.habit;
     if (recent) bytes = habit.large_bytes;
     // Outside a flood, a guess at the kind would only refuse requests that could be served.
     if (flood_ && now - flood_time_ < kFloodLasts && decision.expects_large &&
@@ -28,7 +29,7 @@ Intake::Decision Intake::Decide(const Connection& connection, Clock::time_point 
       demand = {flood_->kind, flood_->size, deadline};
     }
   }
-  decision.refusal = decision.reservation->HoldPlace(bytes, demand);
+  decision.refusal = decision.reservation->HoldPlace(known_bytes.value_or(bytes), demand);
   if (decision.refusal) decision.reservation.reset();
   return decision;
 }

@@ -28,7 +28,9 @@ class Intake {
 
   explicit Intake(Scheduler& scheduler) : scheduler_(scheduler) {}
 
-  Decision Decide(const Connection& connection, Clock::time_point deadline);
+  // HTTP knows a large request's size, and needs no guess at it.
+  Decision Decide(const Connection& connection, Clock::time_point deadline,
+                  std::optional<int64_t> known_bytes = std::nullopt);
 
   // These three teach it: a request's size, what a large one asked for, and that it was refused.
   void NoteSize(Connection& connection, int64_t bytes);

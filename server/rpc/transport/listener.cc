@@ -57,7 +57,7 @@ in_port_t& PortOf(sockaddr* address) {
 
 }  // namespace
 
-Listener::Listener(const std::string& address) {
+Listener::Listener(const std::string& address, const char* flag) {
   const size_t colon = address.rfind(':');
   const std::string failure =
       address.starts_with("unix:")
@@ -65,7 +65,8 @@ Listener::Listener(const std::string& address) {
           : ListenOnHost(address.substr(0, colon), std::stoi(address.substr(colon + 1)));
   if (failure.empty()) return;
   Close();
-  Fail(StatusCode::kUnavailable, "cannot listen on ", address, ": ", failure, " (change --listen)");
+  Fail(StatusCode::kUnavailable, "cannot listen on ", address, ": ", failure, " (change ", flag,
+       ")");
 }
 
 std::string Listener::ListenOnPath(const std::string& path) {

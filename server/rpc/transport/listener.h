@@ -9,8 +9,8 @@ namespace cuboid::server {
 class Listener {
  public:
   // Listens on unix:PATH, which only this user may open, or on every address of HOST:PORT.
-  // Throws UNAVAILABLE if it cannot.
-  explicit Listener(const std::string& address);
+  // Throws UNAVAILABLE, naming the flag, if it cannot.
+  Listener(const std::string& address, const char* flag);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener() { Close(); }

@@ -10,8 +10,6 @@ namespace {
 
 constexpr std::chrono::milliseconds kTick(100);
 constexpr std::chrono::milliseconds kBusyTick(4);
-// However many wait for memory, a client has this share of the stall timeout.
-constexpr int64_t kLeastPatienceShare = 15;
 
 gpr_timespec ToTimespec(Clock::time_point time) {
   if (time == Clock::time_point::max()) return gpr_inf_future(GPR_CLOCK_MONOTONIC);
@@ -78,9 +76,8 @@ void NetworkThread::Dispatch(GrpcCall::Event event, bool ok) {
 }
 
 Clock::duration NetworkThread::Tick() {
-  const int64_t waiting = reception_.engine.scheduler().load().waiting_for_memory;
   const Clock::duration patience =
-      reception_.options.stall_timeout / std::min(waiting + 1, kLeastPatienceShare);
+      reception_.Patience(reception_.engine.scheduler().load().waiting_for_memory);
   bool soon = false;
   for (const auto& [call, owner] : calls_) {
     if (aborting_) call->Abort({StatusCode::kUnavailable, "the server has shut down"});

@@ -103,8 +103,18 @@ void Configure(grpc::ServerBuilder& builder, const TransportOptions& options,
 
 class Transport::Implementation {
  public:
-  Implementation(TransportOptions options, std::vector<Service> services, Engine& engine)
-      : reception_{std::move(options), engine}, services_(std::move(services)) {
+  Implementation(std::vector<Service> services, Reception& reception)
+      : reception_(reception), services_(std::move(services)) {
+    const auto take = [this](int listening_socket, int socket, const auto& /*connection*/) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.listener_fd = listening_socket;
+      connection.fd = socket;
+      taker_->HandleNewConnection(&connection);
+    };
+    port_ = reception_.acceptor.Listen({.address = reception_.options.address,
+                                        .flag = "--listen",
+                                        .is_found_by_peer = true,
+                                        .take = take});
     gpr_set_log_function([](gpr_log_func_args* entry) {
       Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kDebug, "grpc",
           {{"message", entry->message}});
@@ -113,7 +123,7 @@ class Transport::Implementation {
     google::protobuf::SetLogHandler(nullptr);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    Configure(builder, reception_.options, engine.memory());
+    Configure(builder, reception_.options, reception_.engine.memory());
     taker_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
         Credentials(reception_.options));
@@ -128,12 +138,6 @@ class Transport::Implementation {
     server_ = builder.BuildAndStart();
     if (!server_) Fail(StatusCode::kInternal, "gRPC did not start");
     for (NetworkThread& thread : threads_) thread.Start();
-    reception_.acceptor.Start([this](int listening_socket, int socket) {
-      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-      connection.listener_fd = listening_socket;
-      connection.fd = socket;
-      taker_->HandleNewConnection(&connection);
-    });
   }
 
   ~Implementation() {
@@ -143,10 +147,11 @@ class Transport::Implementation {
     threads_.clear();  // The events that they drain still refer to the server.
   }
 
-  int port() const { return reception_.acceptor.port(); }
+  int port() const { return port_; }
 
  private:
-  Reception reception_;
+  Reception& reception_;
+  int port_ = 0;
   const std::vector<Service> services_;
   std::deque<RawService> raw_services_;
   std::vector<Route> routes_;
@@ -155,9 +160,8 @@ class Transport::Implementation {
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> taker_;
 };
 
-Transport::Transport(const TransportOptions& options, const std::vector<Service>& services,
-                     Engine& engine)
-    : implementation_(std::make_unique<Implementation>(options, services, engine)) {}
+Transport::Transport(const std::vector<Service>& services, Reception& reception)
+    : implementation_(std::make_unique<Implementation>(services, reception)) {}
 
 Transport::~Transport() = default;
 

@@ -1,0 +1,307 @@
+#include "server/rpc/http/http_call.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace cuboid::server {
+namespace {
+
+constexpr const char* kTimeoutField = "x-timeout-ms";
+// An upload that is quiet for so long, or outlasts the patience, keeps only the memory that it has
+// filled.
+constexpr std::chrono::seconds kPlaceLasts(1);
+
+// Work on a large body, in steps, away from the network threads.
+class Aside final : public Activity {
+ public:
+  using Done = std::function<void(std::optional<Error> failure)>;
+
+  // Each is a kind of its own, so that they take turns.
+  Aside(Scheduler& scheduler, std::function<bool()> step, Done done)
+      : Activity(scheduler, {.kind = reinterpret_cast<size_t>(this)}),
+        step_(std::move(step)),
+        done_(std::move(done)) {}
+
+  Next Advance(const Team& team) noexcept override {
+    std::optional<Error> failure;
+    try {
+      team.CheckCancelled();
+      if (!step_()) return {Next::kContinue};
+    } catch (const std::exception& exception) {
+      failure = AsError(exception);
+    }
+    step_ = nullptr;
+    std::exchange(done_, nullptr)(std::move(failure));
+    return {Next::kSucceeded};
+  }
+
+ private:
+  std::function<bool()> step_;
+  Done done_;
+};
+
+// Before a request's memory grows to `bytes`.
+void GrowReservation(Reception& reception, Reservation& reservation, int64_t bytes) {
+  if (bytes > reservation.bytes()) {
+    Scheduler& scheduler = reception.engine.scheduler();
+    if (!reservation.TryResize(bytes)) {
+      Fail(StatusCode::kResourceExhausted, "the server has no room for the ", ReadableBytes(bytes),
+           " that reading this request takes; ",
+           bytes < scheduler.capacity() ? "retry later, or " : "", "raise --memory-limit");
+    }
+    reception.engine.FitCaches(0);
+  }
+  // The heap may have kept the pages of earlier bodies.
+  reception.guard.LookIfDue(Clock::now());
+}
+
+}  // namespace
+
+HttpCall::HttpCall(HttpLink& link, Connection& connection, Reception& reception, RequestHead head)
+    : connection_(connection),
+      reception_(reception),
+      head_(std::move(head)),
+      link_(&link),
+      body_(head_.body_bytes) {}
+
+template <typename Action>
+void HttpCall::Try(const Action& action) {
+  try {
+    action();
+  } catch (const std::exception& exception) {
+    stage_ == Stage::kReplying ? link_->Close() : Refuse(AsError(exception));
+  }
+}
+
+void HttpCall::Post(std::function<void()> action) {
+  const std::scoped_lock lock(mutex_);
+  if (link_ == nullptr) return;
+  link_->Post([self = shared_from_this(), action = std::move(action)] {
+    if (self->handler_) self->Try(action);
+  });
+}
+
+void HttpCall::RunAside(std::function<bool()> step, std::function<void()> then) {
+  const auto aside = std::make_shared<Aside>(
+      reception_.inflaters, std::move(step),
+      [self = shared_from_this(), then = std::move(then)](std::optional<Error> failure) mutable {
+        self->Post([then = std::move(then), failure = std::move(failure)] {
+          failure ? throw Error(*failure) : then();
+        });
+      });
+  aside_ = aside;
+  reception_.inflaters.Submit(aside, 0);
+}
+
+void HttpCall::Start(const Service& methods) {
+  const std::optional<Endpoint> endpoint = FindEndpoint(head_.target);
+  if (!endpoint) {
+    return Refuse(
+        {StatusCode::kNotFound, "there is nothing at '" + head_.target + "'; paths look like " +
+                                    "/v2/health/ready, /v2/models/NAME and /v2/models/NAME/infer"});
+  }
+  endpoint_ = *endpoint;
+  if (endpoint_.verb != (head_.verb == "HEAD" ? "GET" : head_.verb)) {
+    return Refuse({StatusCode::kInvalidArgument, StrCat("this path takes ", endpoint_.verb)}, 405);
+  }
+  const std::string path = "/inference.GRPCInferenceService/" + std::string(endpoint_.method);
+  Try([&] {
+    handler_ = std::ranges::find(methods, path, &Method::path)->make_handler(shared_from_this());
+    handler_->OnStart();
+    constexpr int64_t kYear = std::chrono::milliseconds(std::chrono::years(1)).count();
+    if (const int64_t timeout = head_.Number(kTimeoutField).value_or(kYear); timeout < kYear) {
+      deadline_ = Clock::now() + std::chrono::milliseconds(timeout);
+    }
+    const int64_t bytes = head_.body_bytes.value_or(0);
+    RequireBodyWithinLimit(bytes);
+    if (Admit(bytes)) link_->ReadBody();
+  });
+}
+
+void HttpCall::Tick(Clock::duration quiet, Clock::duration patience) {
+  const bool holds_memory = reservation_ || reply_bytes_ > kSmallRequestBytes;
+  const Clock::duration allowed = holds_memory ? patience : reception_.options.stall_timeout;
+  if (quiet > allowed) {
+    if (stage_ == Stage::kReplying) return link_->Close();
+    return Refuse({StatusCode::kDeadlineExceeded,
+                   StrCat("the client stalled: it sent less than 64 KiB of its request in ",
+                          std::chrono::duration<double>(allowed).count(), " s (--stall-timeout)")},
+                  408);
+  }
+  if (stage_ == Stage::kReplying) return;
+  Try([&] {
+    handler_->OnTick(patience);
+    if (!placed_at_ || (quiet < kPlaceLasts && Clock::now() - *placed_at_ < patience)) return;
+    placed_at_.reset();
+    const auto whole =
+        std::exchange(reservation_, std::make_shared<Reservation>(reception_.engine.scheduler()));
+    whole->Yield();
+    GrowReservation(reception_, *reservation_, body_.memory_bytes());
+  });
+}
+
+void HttpCall::Refuse(const Error& reason, std::optional<int> http_status) {
+  if (std::exchange(stage_, Stage::kReplying) == Stage::kReplying) return;
+  // The handler counts the request before the client can hear of it.
+  ReleaseRequest(reason);
+  ReplyHead head = {http_status.value_or(HttpStatusOf(reason))};
+  if (head.status == 401) head.fields.emplace_back("WWW-Authenticate", "Bearer");
+  if (head.status == 405) head.fields.emplace_back("Allow", endpoint_.verb);
+  link_->Send(head, RopeOf(ErrorJson(reason)), /*is_last=*/true);
+}
+
+void HttpCall::End(const Error& reason) {
+  {
+    const std::scoped_lock lock(mutex_);
+    link_ = nullptr;
+  }
+  stage_ = Stage::kReplying;
+  ReleaseRequest(reason);
+}
+
+void HttpCall::ReleaseRequest(const Error& reason) {
+  if (const auto aside = aside_.lock()) reception_.inflaters.Cancel(*aside, reason);
+  body_ = RopeBuilder();
+  reservation_.reset();
+  writer_.reset();
+  if (const std::shared_ptr<Handler> handler = std::move(handler_)) handler->OnClosed(reason);
+}
+
+// Reading.
+
+void HttpCall::RequireBodyWithinLimit(int64_t bytes) const {
+  if (!endpoint_.is_inference() && bytes > kSmallRequestBytes) {
+    Fail(StatusCode::kResourceExhausted, "this path's body may hold at most ", kSmallRequestBytes,
+         " bytes");
+  }
+  const int64_t most =
+      std::min(reception_.options.max_message_bytes, reception_.engine.scheduler().capacity());
+  if (bytes <= most) return;
+  Fail(StatusCode::kResourceExhausted, "the body has ", head_.body_bytes ? "" : "over ",
+       ReadableBytes(bytes), ", and one may have at most ", ReadableBytes(most),
+       " (--max-message-size, by default a quarter of --memory-limit). The streaming API, "
+       "cuboid.v1.Inference/Run over gRPC, takes tensors of any size in chunks");
+}
+
+// Returns false if it has refused the request. A small body is part of its connection's memory.
+bool HttpCall::Admit(int64_t bytes) {
+  if (bytes <= kSmallRequestBytes || !endpoint_.is_inference()) return true;
+  if (!reservation_) {
+    Intake::Decision decision = reception_.intake.Decide(connection_, deadline_, bytes);
+    if (decision.refusal) {
+      reception_.intake.NoteRefusal(connection_);
+      Refuse(*decision.refusal);
+      return false;
+    }
+    reservation_ = std::move(decision.reservation);
+    placed_at_ = Clock::now();
+    reception_.engine.FitCaches(0);
+  }
+  GrowReservation(reception_, *reservation_, bytes);
+  return true;
+}
+
+RopeBuilder::Room HttpCall::BodyRoom() {
+  RopeBuilder::Room room;
+  Try([&] {
+    if (Admit(body_.memory_bytes())) room = body_.NextRoom();
+  });
+  return room;
+}
+
+void HttpCall::OnBodyBytes(int64_t count) {
+  body_.Commit(count);
+  if (!head_.body_bytes) Try([&] { RequireBodyWithinLimit(body_.size()); });
+}
+
+void HttpCall::OnBodyEnd() {
+  stage_ = Stage::kWorking;
+  placed_at_.reset();
+  Try([&] {
+    Rope body = body_.Take();
+    if (endpoint_.is_inference()) return ReadInference(std::move(body));
+    if (head_.IsCompressed()) {
+      Inflater inflater(body, kSmallRequestBytes);
+      while (!inflater.Step()) {
+      }
+      body = inflater.result();
+    }
+    handler_->OnMessage(QuestionMessage(endpoint_, body));
+  });
+}
+
+void HttpCall::ReadInference(Rope body) {
+  const bool is_small = body.size() <= kSmallRequestBytes;
+  const bool has_little_json =
+      !head_.IsCompressed() &&
+      head_.Number(kJsonLengthField).value_or(body.size()) <= RequestReader::kLittleJsonBytes;
+  const auto reader = std::make_shared<RequestReader>(endpoint_, head_, std::move(body),
+                                                      reception_.options.max_message_bytes);
+  while (has_little_json || (is_small && reader->body_bytes() <= kSmallRequestBytes)) {
+    if (reader->Step()) return Deliver(*reader);
+  }
+  if (!reservation_) reservation_ = std::make_shared<Reservation>(reception_.engine.scheduler());
+  RunAside(
+      [&reception = reception_, reservation = reservation_, reader] {
+        GrowReservation(reception, *reservation, reader->memory_bytes());
+        return reader->Step();
+      },
+      [this, reader] { Deliver(*reader); });
+}
+
+void HttpCall::Deliver(RequestReader& reader) {
+  binary_outputs_ = reader.binary_outputs();
+  const Rope message = reader.TakeMessage();
+  reception_.intake.NoteSize(connection_, message.size());
+  // The job reserves what it really needs. Until it has, no other may be admitted in its place.
+  const std::shared_ptr<Reservation> reservation = std::move(reservation_);
+  if (reservation) reservation->Yield();
+  handler_->OnMessage(message);
+}
+
+void HttpCall::NoteLargeRequest(const Demand& demand, bool refused) {
+  reception_.intake.NoteDemand(connection_, demand);
+  if (refused) reception_.intake.NoteRefusal(connection_);
+}
+
+// Writing.
+
+void HttpCall::WriteAndFinish(Outgoing message) {
+  Post([this, rope = RopeOf(std::move(message))] { Answer(rope); });
+}
+
+void HttpCall::Finish(const Error& status) {
+  Post([this, status] { Refuse(status); });
+}
+
+void HttpCall::Answer(const Rope& message) {
+  if (endpoint_.is_inference()) {
+    reply_bytes_ = message.size();
+    writer_ = std::make_shared<ReplyWriter>(message, binary_outputs_, head_.AcceptedCoding());
+    return SendNextPiece();
+  }
+  auto [status, json] = AnswerJson(endpoint_, message);
+  stage_ = Stage::kReplying;
+  link_->Send({status}, RopeOf(std::move(json)), /*is_last=*/true);
+}
+
+void HttpCall::OnSent() {
+  Try([this] { SendNextPiece(); });
+}
+
+void HttpCall::SendNextPiece() {
+  const auto send = [this] {
+    if (std::exchange(stage_, Stage::kReplying) == Stage::kReplying) {
+      link_->SendMore(writer_->TakePiece(), writer_->has_ended());
+    } else {
+      link_->Send(writer_->head(), writer_->TakePiece(), writer_->has_ended());
+    }
+  };
+  if (!writer_->is_quick()) return RunAside([writer = writer_] { return writer->Step(); }, send);
+  while (!writer_->Step()) {
+  }
+  send();
+}
+
+}  // namespace cuboid::server

@@ -1,0 +1,27 @@
+// The Open Inference Protocol's REST form: a port, and a few threads that move its bytes.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "server/rpc/call.h"
+#include "server/rpc/transport/reception.h"
+
+namespace cuboid::server {
+
+class HttpServer {
+ public:
+  // Serves the connections that the reception's acceptor brings. `methods` are those of the
+  // protocol's gRPC form. Throws UNAVAILABLE if it cannot listen.
+  HttpServer(const std::string& address, Service methods, Reception& reception);
+  // Ends the calls that are left with UNAVAILABLE.
+  ~HttpServer();
+
+  int port() const;
+
+ private:
+  class Implementation;
+  std::unique_ptr<Implementation> implementation_;
+};
+
+}  // namespace cuboid::server

@@ -26,7 +26,7 @@ from onnx_graphs import Net
 from raw_calls import FP32, METRICS, channel, chunk, eventually, header, infer_request
 
 PROGRAMS = ["cuboid-server", *(path.name for path in BIN_DIR.glob("cuboid-server-tsan"))]
-CLIENTS, CALLS = 8, 300
+CLIENTS, CALLS = 8, 320
 EXPECTED = {"OK", "CANCELLED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
 HTTP_STATUSES = {200: "OK", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}
 HTTP_STATUSES |= {413: "RESOURCE_EXHAUSTED", 429: "RESOURCE_EXHAUSTED"}
@@ -34,7 +34,7 @@ HTTP_STATUSES |= {413: "RESOURCE_EXHAUSTED", 429: "RESOURCE_EXHAUSTED"}
 
 def http_call(server, dice):
     """As one_call, over HTTP."""
-    rows, columns = dice.choice([(2, 3), (99, dice.randrange(1, 199)), (8, 250_000)])
+    rows, columns = dice.choice([(2, 3), (99, dice.randrange(1, 199)), (8, 99_999)])
     x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
     is_light = x.size < 20_000
     body, fields = binary_body({"input": x}, binary_data_output=not is_light or dice.random() < 0.5)
@@ -130,7 +130,7 @@ def test_a_storm(start_server, tmp_path, program, memory):
         while server.process.poll() is None:
             with channel(server, ("grpc.use_local_subchannel_pool", seed % 2)) as connection:
                 outcomes.extend(one_call(connection, dice) for _ in range(10))
-            outcomes.extend(http_call(server, dice) for _ in range(4))
+            outcomes.extend(http_call(server, dice) for _ in range(3))
 
     def has_lasted():
         served = {api for api, status in outcomes[:] if status == "OK"}

@@ -44,20 +44,9 @@ bool Unpin() {
   return was_set;
 }
 
-// After each parallel loop, libgomp's threads spin for milliseconds, on cores that the network
-// needs and against a container's quota. Returns whether it had to shorten that.
-bool SpinBriefly() {
-  if (std::getenv("GOMP_SPINCOUNT") != nullptr || std::getenv("OMP_WAIT_POLICY") != nullptr) {
-    return false;
-  }
-  setenv("GOMP_SPINCOUNT", "10000", 1);
-  return true;
-}
-
 // libgomp reads its variables only while the program is loaded.
 void RestartForOpenMp(char** argv) {
-  const bool unpinned = Unpin();
-  if (!SpinBriefly() && !unpinned) return;
+  if (!Unpin()) return;
   std::error_code ignored;
   execv(std::filesystem::read_symlink("/proc/self/exe", ignored).c_str(), argv);
 }

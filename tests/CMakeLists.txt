@@ -19,6 +19,18 @@ cuboid_library(cuboid_test_support SOURCES reference/*.cc support/*.cc
   PUBLIC cuboid_graph PRIVATE Eigen3::Eigen)
 
 cuboid_test(base_test SOURCES kernels/base/*.cc LIBRARIES cuboid_base)
+if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
+  # The crew's tests again under ThreadSanitizer. They bring their own threads, since it cannot see
+  # into libgomp.
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  cuboid_test(crew_tsan_test SOURCES kernels/base/crew_test.cc ../kernels/base/crew.cc
+    ../kernels/base/loop.cc ../kernels/base/parallel.cc ../kernels/base/teams.cc
+    ../kernels/base/cpus.cc ../kernels/base/shape.cc LIBRARIES OpenMP::OpenMP_CXX)
+  set_target_properties(crew_tsan_test PROPERTIES UNITY_BUILD ON)
+  target_include_directories(crew_tsan_test PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(crew_tsan_test PRIVATE -fsanitize=thread -g1)
+  target_link_options(crew_tsan_test PRIVATE -fsanitize=thread)
+endif()
 cuboid_test(stencil_test SOURCES kernels/ops/stencil_test.cc kernels/graph/graph_test.cc
   LIBRARIES cuboid_test_support)
 cuboid_test(generic_test SOURCES kernels/ops/generic_test.cc LIBRARIES cuboid_test_support)

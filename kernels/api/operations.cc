@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "kernels/base/teams.h"
 #include "kernels/graph/compile.h"
 #include "kernels/graph/rearrangement_plan.h"
 #include "kernels/graph/single_layer.h"
@@ -20,6 +21,8 @@ struct Operation::State {
 namespace {
 
 constexpr int kMaxThreads = 4096;
+// A smaller operation has few parallel loops, and often none that would wake the team.
+constexpr int64_t kHeldTeamBytes = int64_t{1} << 20;
 
 // describe(machine) gives the Graph.
 template <typename Describe>
@@ -106,8 +109,11 @@ void Operation::Run(const ConstTensorView& input, const TensorView& output) cons
                                               .weights = &state_->weights,
                                               .inputs = {input.data},
                                               .outputs = {output.data}});
-  while (execution->Step(state_->team) == Execution::State::kRunning) {
-  }
+  const bool is_long = input.spec.bytes() + output.spec.bytes() >= kHeldTeamBytes;
+  HoldTeam(is_long ? state_->team.threads : 1, [&] {
+    while (execution->Step(state_->team) == Execution::State::kRunning) {
+    }
+  });
 }
 
 Tensor Operation::Run(const ConstTensorView& input) const {

@@ -23,10 +23,20 @@ std::string WithPort(const std::string& address, int port) {
   return StrCat(address.substr(0, address.rfind(':')), ":", port);
 }
 
+// Threads that share an arena of the heap wait for one another. But each arena beyond the first can
+// keep 64 MiB of freed memory that malloc_trim leaves, which the transport's share has to cover.
+int HeapArenas(const Settings& settings) {
+  constexpr int64_t kArenaBytes = int64_t{64} << 20;
+  const int64_t affordable = 1 + settings.engine.memory.transport / 4 / kArenaBytes;
+  const int wanted = std::max(settings.transport.threads, settings.engine.workers);
+  return static_cast<int>(std::min<int64_t>(wanted, affordable));
+}
+
 // gRPC's buffers come from the heap. By default it would give their pages back and fault them in
 // again for every large message, and keep freed memory in many arenas that no limit counts.
-void TuneHeap(const MemoryShares& memory) {
-  mallopt(M_ARENA_MAX, 1);
+void TuneHeap(const Settings& settings) {
+  const MemoryShares& memory = settings.engine.memory;
+  mallopt(M_ARENA_MAX, HeapArenas(settings));
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
   mallopt(M_TRIM_THRESHOLD, static_cast<int>(std::min(memory.usable / 8, int64_t{1} << 30)));
 }
@@ -36,11 +46,12 @@ void TuneHeap(const MemoryShares& memory) {
 void Serve(const ServerOptions& options, const WaitForStop& wait_for_stop) {
   Settings settings = Resolve(options);
   const Tokens tokens(options.token_file);
-  TuneHeap(settings.engine.memory);
+  TuneHeap(settings);
   Log(LogLevel::kInfo, "starting",
       {{"version", CUBOID_VERSION},
        {"threads", settings.threads},
        {"workers", options.workers},
+       {"heap_arenas", HeapArenas(settings)},
        {"isa", Name(settings.engine.machine.isa)},
        {"memory_limit", settings.engine.memory.limit}});
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "kernels/base/shape.h"
+#include "kernels/base/teams.h"
 
 namespace cuboid::server {
 namespace {
@@ -122,7 +123,12 @@ void Reservation::Yield() {
 
 Scheduler::Scheduler(SchedulerOptions options)
     : options_(std::move(options)), queue_(options_.workers) {
-  for (int i = 0; i < options_.workers; ++i) workers_.emplace_back([this] { Work(); });
+  for (int i = 0; i < options_.workers; ++i) {
+    workers_.emplace_back([this] {
+      pthread_setname_np(pthread_self(), options_.name);
+      HoldTeam(options_.threads_per_worker, [this] { Work(); });
+    });
+  }
 }
 
 Scheduler::~Scheduler() {
@@ -233,7 +239,6 @@ Scheduler::Load Scheduler::load() const {
 }
 
 void Scheduler::Work() {
-  pthread_setname_np(pthread_self(), options_.name);
   const auto has_work = [this] { return stopping_ || queue_.ready() > 0; };
   std::unique_lock lock(mutex_);
   while (true) {

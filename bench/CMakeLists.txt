@@ -1,4 +1,5 @@
 add_subdirectory(kernels)
 if(CUBOID_SERVICE)
+  add_subdirectory(hosts)
   add_subdirectory(rpc)
 endif()

@@ -86,6 +86,8 @@ class Compiler {
   }
 
   Program Compile() {
+    while (GiveUpSpareMemory()) {
+    }
     Program program = FitOwnKernels();
     if (Fits(program) || !ShrinkSubgraphs(program.memory_bytes - target_.memory_budget)) {
       return program;
@@ -110,14 +112,20 @@ class Compiler {
     return program;
   }
 
-  // Each attempt gives up a little more: the free order of chunks, deep slabs, fast algorithms.
-  Program FitOwnKernels() const {
+  Program Unscheduled() const {
     Program program = BuildActions(graph_, kernels_, transfers_);
     program.folded_bytes = folded_bytes_;
     UseShallowerSlabs(program);
     UseLighterWeights(program);
+    return program;
+  }
 
-    const int64_t slab_bytes = kSlabBytesPerThread * std::max(target_.threads, 2);
+  int64_t DeepSlabBytes() const { return kSlabBytesPerThread * std::max(target_.threads, 2); }
+
+  // Each attempt gives up a little more: the free order of chunks, deep slabs, fast algorithms.
+  Program FitOwnKernels() const {
+    Program program = Unscheduled();
+    const int64_t slab_bytes = DeepSlabBytes();
     if (Program attempt = Scheduled(program, slab_bytes); Fits(attempt)) return attempt;
     if (program.transfers.inputs == Transfer::kAnyOrder) {
       program.transfers.inputs = Transfer::kInOrder;
@@ -145,17 +153,40 @@ class Compiler {
 
   // Asks each subgraph to do with `excess` bytes less. Returns whether there is one.
   bool ShrinkSubgraphs(int64_t excess) {
-    bool any = false;
+    const std::vector<size_t> ids = Subgraphs();
+    for (const size_t id : ids) Shrink(id, excess);
+    return !ids.empty();
+  }
+
+  // Takes spare memory from the subgraphs if the best plan does not fit. Returns whether it did.
+  bool GiveUpSpareMemory() {
+    std::vector<size_t> ids = Subgraphs();
+    std::erase_if(ids, [&](size_t id) { return MemoryOf(id).spare == 0; });
+    if (ids.empty()) return false;
+    const int64_t excess =
+        Scheduled(Unscheduled(), DeepSlabBytes()).memory_bytes - target_.memory_budget;
+    if (excess <= 0) return false;
+    for (const size_t id : ids) Shrink(id, std::min(excess, MemoryOf(id).spare));
+    return true;
+  }
+
+  std::vector<size_t> Subgraphs() const {
+    std::vector<size_t> ids;
     for (size_t id = 0; id < kernels_.size(); ++id) {
-      const auto* subgraph = dynamic_cast<const SubgraphKernel*>(kernels_[id].get());
-      if (!subgraph) continue;
-      Target tighter = target_;
-      const SubgraphKernel::Memory memory = subgraph->memory();
-      tighter.memory_budget = std::max<int64_t>(memory.held + memory.working - excess, 0);
-      kernels_[id] = ChooseKernel(graph_, graph_.nodes()[id], tighter);
-      any = true;
+      if (dynamic_cast<const SubgraphKernel*>(kernels_[id].get())) ids.push_back(id);
     }
-    return any;
+    return ids;
+  }
+
+  SubgraphKernel::Memory MemoryOf(size_t id) const {
+    return static_cast<const SubgraphKernel&>(*kernels_[id]).memory();
+  }
+
+  void Shrink(size_t id, int64_t bytes) {
+    Target tighter = target_;
+    const SubgraphKernel::Memory memory = MemoryOf(id);
+    tighter.memory_budget = std::max<int64_t>(memory.held + memory.working - bytes, 0);
+    kernels_[id] = ChooseKernel(graph_, graph_.nodes()[id], tighter);
   }
 
   Graph graph_;

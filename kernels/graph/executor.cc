@@ -14,11 +14,11 @@ const NodeLabel kPackingLabel = {"weights", "Pack"};
 
 class ProgramExecution : public Execution {
  public:
-  ProgramExecution(const Program& program, Bindings bindings, PackedWeights* kept)
+  ProgramExecution(const Program& program, Bindings bindings, PackedWeights packed)
       : program_(program),
         bindings_(std::move(bindings)),
         memory_(bindings_.buffers->Borrow(program.arena_bytes + program.scratch_bytes)),
-        packed_(kept ? *kept : own_packed_),
+        packed_(std::move(packed)),
         runners_(program.actions.size()),
         order_(program),
         progress_{0, program.passes()} {
@@ -119,9 +119,9 @@ class ProgramExecution : public Execution {
   WeightCache::Packed Pack(const Team& team, const Action& action) const {
     const std::optional<Packing> packing = action.op->packing();
     if (!packing) return nullptr;
-    const TimedStep timed(bindings_.profile, kPackingLabel);
     const Store& store = program_.stores[action.inputs[packing->input].store];
-    if (store.constant) return bindings_.weights->Get(team, *action.op, store.constant);
+    if (store.constant) return PackConstant(team, program_, action, bindings_);
+    const TimedStep timed(bindings_.profile, kPackingLabel);
     return bindings_.weights->Get(team, *action.op,
                                   {DataOf(store), static_cast<size_t>(store.spec.bytes())});
   }
@@ -150,15 +150,14 @@ class ProgramExecution : public Execution {
     });
     if (++portion_ < portions_) return false;
     portion_ = 0;
-    if (planes.end == action.planes && &packed_ == &own_packed_) packed = nullptr;
+    if (planes.end == action.planes) packed = nullptr;
     return true;
   }
 
   const Program& program_;
   Bindings bindings_;
   std::shared_ptr<Buffer> memory_;
-  PackedWeights own_packed_;
-  PackedWeights& packed_;
+  PackedWeights packed_;
   std::vector<std::unique_ptr<SubgraphRunner>> runners_;  // For each action.
   std::vector<InputReceiver> receivers_;                  // For each input port.
   std::vector<Planes> inputs_;
@@ -171,9 +170,23 @@ class ProgramExecution : public Execution {
 
 }  // namespace
 
+int64_t ConstantPackedBytes(const Program& program, const Action& action) {
+  if (!action.op || action.op->output().elements() == 0) return 0;
+  const std::optional<Packing> packing = action.op->packing();
+  return packing && program.stores[action.inputs[packing->input].store].constant ? packing->bytes
+                                                                                 : 0;
+}
+
+WeightCache::Packed PackConstant(const Team& team, const Program& program, const Action& action,
+                                 const Bindings& bindings) {
+  const TimedStep timed(bindings.profile, kPackingLabel);
+  const Operand& weights = action.inputs[action.op->packing().value().input];
+  return bindings.weights->Get(team, *action.op, program.stores[weights.store].constant);
+}
+
 std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings,
-                                        PackedWeights* kept) {
-  return std::make_unique<ProgramExecution>(program, std::move(bindings), kept);
+                                        PackedWeights packed) {
+  return std::make_unique<ProgramExecution>(program, std::move(bindings), std::move(packed));
 }
 
 }  // namespace cuboid

@@ -38,11 +38,17 @@ class Profile {
   // Adds a step that began at `start` and ends now. Equal labels share a row, so a layer has one
   // for all windows and folds.
   void Record(const NodeLabel& label, Clock::time_point start, double flops = 0);
+  // Adds the steps of groups that ran side by side from `start` until now. Each had only a share of
+  // the team, so their times are shrunk to that share and laid end to end.
+  void RecordSideBySide(const std::vector<Profile>& groups, Clock::time_point start);
 
   // In the order in which they first ran.
   const std::vector<NodeProfile>& nodes() const { return nodes_; }
 
  private:
+  NodeProfile& RowOf(const NodeLabel& label);
+  void ListStep(NodeProfile& node, Clock::time_point start, int64_t duration_ns);
+
   std::vector<NodeProfile> nodes_;
   std::map<std::tuple<std::string, std::string, std::string, Shape>, size_t, std::less<>> rows_;
   Clock::time_point origin_;

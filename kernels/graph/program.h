@@ -119,9 +119,15 @@ void PlaceStores(Program& program);
 // Packed weights, one entry for each action.
 using PackedWeights = std::vector<WeightCache::Packed>;
 
-// Runs a program, which must outlive the execution. It lets go of each action's packed weights once
-// that is done, unless it is given `kept` to leave them in for the program's next execution.
+// The size of an action's packed weights if they come from a constant, and otherwise 0.
+int64_t ConstantPackedBytes(const Program& program, const Action& action);
+// Packs those, or finds them in the cache.
+WeightCache::Packed PackConstant(const Team& team, const Program& program, const Action& action,
+                                 const Bindings& bindings);
+
+// Runs a program, which must outlive the execution. It packs whatever weights `packed` lacks, and
+// lets go of each action's once that is done.
 std::unique_ptr<Execution> StartProgram(const Program& program, Bindings bindings,
-                                        PackedWeights* kept = nullptr);
+                                        PackedWeights packed = {});
 
 }  // namespace cuboid

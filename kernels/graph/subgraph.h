@@ -30,6 +30,8 @@ class SubgraphKernel : public SlabProducer {
     int64_t held = 0;
     // Within a slab only, so that several such nodes take turns with the same bytes.
     int64_t working = 0;
+    // The part of those two that only keeps a large team busy, and is the first to be given up.
+    int64_t spare = 0;
     // What the kernel itself keeps alive.
     int64_t resident = 0;
   };

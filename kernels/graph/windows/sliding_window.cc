@@ -74,7 +74,8 @@ TensorSpec op::SlidingWindows::Output(Specs inputs) const {
 }
 
 SlabProducerPtr op::SlidingWindows::Choose(const Target& target, Specs inputs) const {
-  return std::make_shared<WindowKernel>(target, options, *networks, inputs[0], Output(inputs));
+  return std::make_shared<WindowKernel>(target, options, *networks, numa_nodes, inputs[0],
+                                        Output(inputs));
 }
 
 std::optional<AxisSource> op::SlidingWindows::Source(int axis, Specs /*inputs*/) const {
@@ -102,7 +103,8 @@ void CheckWindowOptions(const SlidingWindowOptions& options, const TensorSpec& v
 
 std::vector<ValueId> AddSlidingWindows(Graph& graph, ValueId volume,
                                        const SlidingWindowOptions& options,
-                                       std::vector<Graph> networks) {
+                                       std::vector<Graph> networks,
+                                       const std::vector<CpuList>& numa_nodes) {
   const TensorSpec spec = graph.spec(volume);
   CheckWindowOptions(options, spec);
   Require(!networks.empty(), "sliding windows need a network");
@@ -127,7 +129,8 @@ std::vector<ValueId> AddSlidingWindows(Graph& graph, ValueId volume,
   }
 
   const ValueId joined = graph.Add(
-      op::SlidingWindows{options, std::make_shared<const std::vector<Graph>>(std::move(networks))},
+      op::SlidingWindows{options, std::make_shared<const std::vector<Graph>>(std::move(networks)),
+                         numa_nodes},
       {volume});
   if (outputs.size() == 1) return {joined};
   std::vector<ValueId> values;

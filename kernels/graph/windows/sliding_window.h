@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/base/cpus.h"
 #include "kernels/graph/graph.h"
 #include "kernels/graph/windows/options.h"
 
@@ -19,6 +20,7 @@ struct SlidingWindows {
   SlidingWindowOptions options;
   // Each has one input and one output, both channels-last, and all have the same shapes.
   std::shared_ptr<const std::vector<Graph>> networks;
+  std::vector<CpuList> numa_nodes;
 
   TensorSpec Output(Specs inputs) const;
   SlabProducerPtr Choose(const Target& target, Specs inputs) const;
@@ -34,6 +36,7 @@ void CheckWindowOptions(const SlidingWindowOptions& options, const TensorSpec& v
 // outputs of FP32 scores [1, window..., K]. Returns a value for each of those outputs.
 std::vector<ValueId> AddSlidingWindows(Graph& graph, ValueId volume,
                                        const SlidingWindowOptions& options,
-                                       std::vector<Graph> networks);
+                                       std::vector<Graph> networks,
+                                       const std::vector<CpuList>& numa_nodes = HostNumaNodes());
 
 }  // namespace cuboid

@@ -2,9 +2,13 @@
 // results into the output, and averages the planes that no later layer touches.
 
 #include <algorithm>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "kernels/graph/timed_step.h"
+#include "kernels/graph/windows/network_weights.h"
+#include "kernels/graph/windows/round.h"
 #include "kernels/graph/windows/window_copy.h"
 #include "kernels/graph/windows/window_kernel.h"
 
@@ -25,26 +29,31 @@ class WindowRunner final : public SubgraphRunner {
         blending_(std::move(label)),
         blender_(kernel.machine(), kernel.tiling(), kernel.options(), kernel.output().shape[4],
                  std::ssize(kernel.networks()), std::ssize(kernel.flips())),
-        weights_(kernel.networks().size()) {
+        weights_(kernel, bindings) {
     cutting_.algorithm = "cut";
     blending_.algorithm = "blend";
   }
 
   bool Step(const Team& team, const Planes& input, const Planes& output, Range planes) override {
     const int64_t step_planes = std::max<int64_t>(kStepBytes / output.plane_bytes, 1);
-    const bool has_windows =
-        place_.batch < kernel_.output().shape[0] && LayerPlanes().begin < planes.end;
-    if (network_) {
-      if (network_->Step(team) == Execution::State::kDone) FinishPass(team, output);
-    } else if (has_windows && cleared_ < LayerPlanes().end) {
+    if (!weights_.is_ready()) {
+      weights_.Step(team);
+    } else if (round_ && round_->is_running()) {
+      round_->Step(team, input);
+    } else if (round_ && summed_ < round_->size()) {
       const TimedStep timed(bindings_.profile, blending_);
-      const int64_t end = std::min(cleared_ + step_planes, LayerPlanes().end);
-      blender_.Clear(team, output, {std::exchange(cleared_, end), end});
-    } else if (has_windows) {
-      StartPass(team, input);
+      const int64_t layer_end = LayerPlanes(round_->pass(summed_).place).end;
+      if (cleared_ < layer_end) {
+        const int64_t end = std::min(cleared_ + step_planes, layer_end);
+        blender_.Clear(team, output, {std::exchange(cleared_, end), end});
+      } else {
+        SumPass(team, output);
+      }
+    } else if (HasWindows(planes)) {
+      StartRound(planes);
     } else {
       const TimedStep timed(bindings_.profile, blending_);
-      buffer_.reset();
+      round_.reset();
       const int64_t end = std::min(averaged_ + step_planes, planes.end);
       blender_.Average(team, output, {std::exchange(averaged_, end), end});
     }
@@ -52,54 +61,50 @@ class WindowRunner final : public SubgraphRunner {
   }
 
  private:
-  Range LayerPlanes() const {
+  Range LayerPlanes(const WindowPlace& place) const {
     const AxisTiling& depth = kernel_.tiling()[0];
-    const Range planes = depth.Covered(place_.index[0]);
-    const int64_t first = place_.batch * depth.length();
+    const Range planes = depth.Covered(place.index[0]);
+    const int64_t first = place.batch * depth.length();
     return {first + planes.begin, first + planes.end};
   }
 
-  int flip() const { return kernel_.flips()[pass_ % kernel_.flips().size()]; }
-
-  std::byte* window() const { return buffer_->data(); }
-  std::byte* sum() const { return window() + RoundUp(kernel_.window().bytes(), kCacheLine); }
-  // The first pass starts the sum.
-  std::byte* scores() const {
-    return pass_ % kernel_.passes_per_sum() == 0
-               ? sum()
-               : sum() + RoundUp(kernel_.scores().bytes(), kCacheLine);
+  bool HasWindows(Range planes) const {
+    return next_.place.batch < kernel_.output().shape[0] &&
+           LayerPlanes(next_.place).begin < planes.end;
   }
 
-  void StartPass(const Team& team, const Planes& input) {
-    const TimedStep timed(bindings_.profile, cutting_);
-    if (!buffer_) buffer_ = bindings_.buffers->Borrow(kernel_.buffer_bytes());
-    CutWindow(kernel_, team, input, place_, flip(), reinterpret_cast<float*>(window()));
-    const size_t network = pass_ / kernel_.flips().size();
-    network_ = StartProgram(kernel_.networks()[network],
-                            {.buffers = bindings_.buffers,
-                             .weights = bindings_.weights,
-                             .inputs = {window()},
-                             .outputs = {scores()},
-                             .profile = bindings_.profile},
-                            &weights_[network]);
-  }
-
-  void FinishPass(const Team& team, const Planes& output) {
-    const TimedStep timed(bindings_.profile, blending_);
-    network_.reset();
-    ++progress_.done;
-    auto* total = reinterpret_cast<float*>(sum());
-    if (pass_ % kernel_.passes_per_sum() > 0)
-      AddUnflipped(kernel_, team, reinterpret_cast<const float*>(scores()), flip(), total);
-    if (++pass_ % kernel_.passes_per_sum() > 0) return;
-    blender_.Add(team, output, place_, pass_ / kernel_.passes_per_sum() - 1, total);
-    if (pass_ < kernel_.passes_per_window()) return;
-    pass_ = 0;
+  void MoveOn() {
+    if (++next_.index < kernel_.passes_per_window()) return;
+    next_.index = 0;
     int axis = 2;
-    while (axis >= 0 && ++place_.index[axis] == kernel_.tiling()[axis].count()) {
-      place_.index[axis--] = 0;
+    while (axis >= 0 && ++next_.place.index[axis] == kernel_.tiling()[axis].count()) {
+      next_.place.index[axis--] = 0;
     }
-    if (axis < 0) ++place_.batch;
+    if (axis < 0) ++next_.place.batch;
+  }
+
+  void StartRound(Range planes) {
+    std::vector<WindowPass> passes;
+    for (; HasWindows(planes) && std::ssize(passes) < kernel_.grouping().groups; MoveOn()) {
+      passes.push_back(next_);
+    }
+    if (!round_) round_.emplace(kernel_, bindings_, weights_, cutting_);
+    round_->Start(passes);
+    summed_ = 0;
+  }
+
+  // Passes are summed in their own order, however many ran side by side.
+  void SumPass(const Team& team, const Planes& output) {
+    const size_t lane = summed_++;
+    const auto [place, index] = round_->pass(lane);
+    const int64_t terms = kernel_.passes_per_sum();
+    if (index % terms == 0) {
+      round_->BeginSumWith(lane);
+    } else {
+      AddUnflipped(kernel_, team, round_->scores(lane), kernel_.FlipOf(index), round_->sum());
+    }
+    if ((index + 1) % terms == 0) blender_.Add(team, output, place, index / terms, round_->sum());
+    ++progress_.done;
   }
 
   const WindowKernel& kernel_;
@@ -108,14 +113,13 @@ class WindowRunner final : public SubgraphRunner {
   NodeLabel cutting_;
   NodeLabel blending_;
   Blender blender_;
-  // For each network, so that it is packed once for all windows.
-  std::vector<PackedWeights> weights_;
-  std::shared_ptr<Buffer> buffer_;
+  NetworkWeights weights_;
+  std::optional<Round> round_;
 
-  WindowPlace place_;
-  // Counts through the flips of each network in turn.
-  int64_t pass_ = 0;
-  std::unique_ptr<Execution> network_;
+  // The first pass that has not begun.
+  WindowPass next_;
+  // How many of the round's passes have been added to their sum.
+  size_t summed_ = 0;
   // How many planes of the output have got this far.
   int64_t cleared_ = 0;
   int64_t averaged_ = 0;

@@ -108,8 +108,7 @@ int Main(int argc, char** argv) {
 
   Network network(path, channels, window);
   nlohmann::json result = {
-      {"group_step_seconds", std::chrono::duration<double>(kGroupStepTime).count()},
-      {"steps", {{"1", network.Time(1)}}}};
+      {"group_step_seconds", std::chrono::duration<double>(kGroupStepTime).count()}};
   for (const int count : cores) {
     const Grouping grouping = ChooseGrouping(count, passes, 1, count);
     result["groups"][std::to_string(count)] = {grouping.groups, grouping.threads};

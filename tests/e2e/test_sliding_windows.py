@@ -19,11 +19,13 @@ def network():
     return net.model(net.conv(net.Relu(x), 8, 3))
 
 
-@pytest.fixture(scope="module")
-def client(network, start_module_server, tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, 16])
+def client(network, start_module_server, tmp_path_factory, request):
+    """Sixteen threads run the windows side by side in groups."""
     folder = tmp_path_factory.mktemp("models")
     onnx.save(network, folder / "net.onnx")
-    return cuboid.Client(start_module_server("--model-dir", folder, "--threads", 1).address)
+    server = start_module_server("--model-dir", folder, "--threads", request.param)
+    return cuboid.Client(server.address)
 
 
 def predict(network, window):

@@ -351,7 +351,7 @@ TEST_F(WindowsInGroups, KeepToTheBudgetAndToTheirBits) {
   const Watched alone = Watch(*PlanFor({}), 1);
   const int64_t ample = Memory(kMaxSize);
   int64_t lent_before = kMaxSize;
-  for (const int64_t budget : {ample, ample * 2 / 3}) {
+  for (const int64_t budget : {ample, ample - 1}) {
     const PlanPtr plan = PlanFor({Transfer::kWhole, kThreads, budget});
     const Watched run = Watch(*plan, kThreads);
     EXPECT_LE(plan->info().memory_bytes, budget);

@@ -114,6 +114,11 @@ def test_openmp_binding_does_not_pin_the_server(start_server, variable):
             assert os.sched_getaffinity(thread.id) == os.sched_getaffinity(0)
 
 
+def test_heap_arenas_follow_the_threads_within_the_memory(start_server):
+    assert "heap_arenas=4 " in start_server("--threads", 32, "--memory-limit", "64G").log()
+    assert "heap_arenas=1 " in start_server("--threads", 32, "--memory-limit", "2G").log()
+
+
 def test_omp_num_threads_is_a_default_and_is_logged(start_server):
     log = start_server(env={"OMP_NUM_THREADS": "1"}).log()
     assert "threads=1 " in log and "OMP_NUM_THREADS" in log

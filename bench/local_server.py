@@ -18,6 +18,14 @@ def free_address() -> tuple[str, int]:
     return host, port
 
 
+def wait_for_port(server: subprocess.Popen[bytes], host: str, port: int) -> None:
+    while server.poll() is None:
+        with contextlib.suppress(OSError), socket.create_connection((host, port)):
+            return
+        time.sleep(0.02)
+    raise RuntimeError(f"{server.args!r} did not start")
+
+
 @contextlib.contextmanager
 def local_server(*flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Yields the address and the process. Its log is written as usual, and thrown away."""
@@ -25,12 +33,7 @@ def local_server(*flags: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     command = [str(BIN_DIR / "cuboid-server"), "--listen", f"{host}:{port}", *flags]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
-            while True:
-                with contextlib.suppress(OSError), socket.create_connection((host, port)):
-                    break
-                if server.poll() is not None:
-                    raise RuntimeError(f"{' '.join(command)} did not start")
-                time.sleep(0.02)
+            wait_for_port(server, host, port)
             yield f"{host}:{port}", server
         finally:
             server.terminate()

@@ -25,7 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from local_server import BIN_DIR, MIB, free_address, local_server, peak_memory
+from local_server import BIN_DIR, MIB, free_address, local_server, peak_memory, wait_for_port
 
 LIMIT = 256 * MIB
 APIS = {"oip": "ModelInfer", "stream": "Run", "http": "HTTP"}
@@ -52,8 +52,10 @@ Stage = dict[str, Any]
 @contextlib.contextmanager
 def pinned_server(api: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     os.sched_setaffinity(0, SERVER_CPUS)
-    http = "{}:{}".format(*free_address())
+    host, port = free_address()
+    http = f"{host}:{port}"
     with local_server("--memory-limit", str(LIMIT), "--http-listen", http) as (grpc, server):
+        wait_for_port(server, host, port)
         os.sched_setaffinity(0, CLIENT_CPUS)
         yield http if api == "http" else grpc, server
 

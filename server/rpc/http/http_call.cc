@@ -120,7 +120,7 @@ void HttpCall::Start(const Service& methods) {
 }
 
 void HttpCall::Tick(Clock::duration quiet, Clock::duration patience) {
-  const bool holds_memory = reservation_ || reply_bytes_ > kSmallRequestBytes;
+  const bool holds_memory = std::max(body_.size(), reply_bytes_) > kSmallRequestBytes;
   const Clock::duration allowed = holds_memory ? patience : reception_.options.stall_timeout;
   if (quiet > allowed) {
     if (stage_ == Stage::kReplying) return link_->Close();

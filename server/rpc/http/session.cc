@@ -128,7 +128,7 @@ void Session::Pump() {
 
 void Session::ParseHead() {
   if (!exchange_) {
-    exchange_.emplace();
+    exchange_ = std::make_unique<Exchange>();
     exchange_->parser.header_limit(static_cast<uint32_t>(input_.size()));
     exchange_->parser.body_limit(std::numeric_limits<int64_t>::max());
     NoteProgress();

@@ -18,7 +18,6 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <set>
 
 #include "server/rpc/http/http_call.h"
@@ -105,7 +104,7 @@ class Session final : public HttpLink, public std::enable_shared_from_this<Sessi
   boost::asio::steady_timer deadline_timer_;
 
   Phase phase_ = Phase::kHead;
-  std::optional<Exchange> exchange_;  // From a request's first byte.
+  std::unique_ptr<Exchange> exchange_;  // From a request's first byte.
   std::shared_ptr<HttpCall> call_;
   bool is_stopping_ = false;
 

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -53,6 +54,11 @@ int64_t DescriptorsForConnections() {
 ino_t InodeOf(int socket) {
   struct stat status = {};
   return fstat(socket, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+bool HasUnreadBytes(int socket) {
+  int unread = 0;
+  return ioctl(socket, FIONREAD, &unread) == 0 && unread > 0;
 }
 
 // "HOST:PORT" without brackets, or empty for a peer that gRPC would name in some other way.
@@ -222,7 +228,9 @@ void Acceptor::CloseIdle() {
   idle.resize(std::min(idle.size(), open_.size() / 16 + 1));
   for (const auto& [used, since, socket] : idle) {
     if (used && some_are_unused) break;
-    if (InodeOf(socket) == open_.at(socket).inode) shutdown(socket, SHUT_RDWR);
+    if (InodeOf(socket) != open_.at(socket).inode) continue;
+    // If its first call has come and is still unread, it is the server that is slow.
+    if (used || !HasUnreadBytes(socket)) shutdown(socket, SHUT_RDWR);
   }
 }
 

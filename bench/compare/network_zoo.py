@@ -15,16 +15,35 @@ INPUT_SHAPES = {
     "monai_unet": (1, 1, 160, 160, 160),
     "segresnet": (1, 4, 96, 96, 96),
     "r3d_18": (1, 3, 16, 112, 112),
+    "swin_unetr": (1, 1, 96, 96, 96),
+    "unetr": (1, 1, 96, 96, 96),
+    "mednext_s": (1, 1, 96, 96, 96),
+    "nnunet_2d": (1, 1, 512, 512),
+    "s3d": (1, 3, 16, 224, 224),
+}
+# Each group has a geometric mean of its own.
+GROUPS = {
+    "classic": ["nnunet", "monai_unet", "segresnet", "r3d_18", MESHNET],
+    "recent": ["swin_unetr", "unetr", "mednext_s", "nnunet_2d", "s3d"],
 }
 
 
 def _construct(name: str) -> Any:
-    if name == "r3d_18":
-        from torchvision.models.video import r3d_18
+    if name in ("r3d_18", "s3d"):
+        from torchvision.models import video
 
-        return r3d_18()
-    from monai.networks.nets import DynUNet, SegResNet, UNet
+        return getattr(video, name)()
+    from monai.networks.nets import UNETR, DynUNet, MedNeXtS, SegResNet, SwinUNETR, UNet
 
+    if name == "swin_unetr":
+        return SwinUNETR(in_channels=1, out_channels=14, feature_size=48)
+    if name == "unetr":
+        return UNETR(in_channels=1, out_channels=14, img_size=INPUT_SHAPES[name][2:])
+    if name == "mednext_s":
+        return MedNeXtS(spatial_dims=3, in_channels=1, out_channels=14)
+    if name == "nnunet_2d":
+        widths = [min(32 << level, 512) for level in range(8)]
+        return DynUNet(2, 1, 14, [3] * 8, [1] + [2] * 7, [2] * 7, widths)
     shared = {"spatial_dims": 3, "in_channels": INPUT_SHAPES[name][1]}
     if name == "segresnet":
         return SegResNet(**shared, init_filters=16, out_channels=3)
@@ -82,13 +101,14 @@ def torch_module(name: str, models: Path, threads: int) -> Any:
 
 
 def export(name: str, models: Path, threads: int) -> None:
-    torch = import_torch(threads)
+    torch, shape = import_torch(threads), INPUT_SHAPES[name]
+    has_open_sizes = name in GROUPS["classic"]
     torch.onnx.export(
         torch_module(name, models, threads),
-        torch.zeros(*INPUT_SHAPES[name][:2], 32, 32, 32),
+        torch.zeros(*shape[:2], 32, 32, 32) if has_open_sizes else torch.zeros(shape),
         models / f"{name}.onnx",
         input_names=["input"],
-        dynamic_axes={"input": dict(zip((0, 2, 3, 4), "ndhw"))},
+        dynamic_axes={"input": dict(zip((0, 2, 3, 4), "ndhw"))} if has_open_sizes else None,
         opset_version=17,
         dynamo=False,
     )

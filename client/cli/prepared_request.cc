@@ -173,9 +173,17 @@ PreparedRequest::PreparedRequest(const RequestOptions& options, ModelInfo model,
   } else if (!IsFloat(type) && (is_convolution() || is_pooling() || options.normalization)) {
     type = DataType::kFp32;
   }
+  std::optional<AxisRoles> roles = WantedRoles(unnamed->name);
+  if (RunsOnSlices(*unnamed, main)) {
+    roles = model_.channels_last ? kChannelsLast : kChannelsFirst;
+    // A scan's slices lie across k.
+    if (main.geometry && !request_.parameters.contains("window")) {
+      request_.parameters.emplace("slice_axis", options.reverse_axes ? "0" : "2");
+    }
+  }
   Add(unnamed->name,
       is_pipeline() ? PlaceScan(std::move(main), options.reverse_axes)
-                    : Place(std::move(main), WantedRoles(unnamed->name)),
+                    : Place(std::move(main), roles),
       options.type.value_or(type));
   for (const auto& [name, volume] : others) AddInput(name, volume);
 }
@@ -251,6 +259,17 @@ std::optional<AxisRoles> PreparedRequest::WantedRoles(const std::string& name) c
   }
   if (Declared(name).spec.rank() != 5) return std::nullopt;
   return model_.channels_last ? kChannelsLast : kChannelsFirst;
+}
+
+// Whether a 2-D network is given a volume. With an open number of channels, its input may as well
+// be a volume that lacks that axis.
+bool PreparedRequest::RunsOnSlices(const TensorInfo& input, const Volume& volume) const {
+  if (is_operator() || input.spec.rank() != 4) return false;
+  if (request_.parameters.contains("window") || request_.parameters.contains("slice_axis"))
+    return true;
+  const Shape& shape = volume.array.shape;
+  const int64_t channels = shape.size() == 3 ? 1 : shape.size() == 4 && shape[0] > 1 ? shape[3] : 0;
+  return volume.geometry && input.spec.shape[model_.channels_last ? 3 : 1] == channels;
 }
 
 // The same taps filter each channel on its own.

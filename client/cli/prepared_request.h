@@ -78,6 +78,7 @@ class PreparedRequest {
   const TensorInfo& Declared(const std::string& name) const;
   std::optional<AxisRoles> WantedRoles(const std::string& name) const;
   Placement PlaceScan(Volume scan, bool reversed);
+  bool RunsOnSlices(const TensorInfo& input, const Volume& volume) const;
   Array PlainFilter(const Array& taps);
   void Add(const std::string& name, Placement placement, DataType type);
 

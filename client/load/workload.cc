@@ -28,6 +28,8 @@ std::vector<double> ToDoubles(const std::byte* data, DataType type, int64_t coun
   return values;
 }
 
+}  // namespace
+
 class ExpectedOutput {
  public:
   explicit ExpectedOutput(const TensorSpec& spec)
@@ -69,6 +71,8 @@ class ExpectedOutput {
   Shape strides_;
   double largest_ = 0;
 };
+
+namespace {
 
 // Serialized once, so that each call only shares the bytes.
 grpc::Slice EncodeOip(const Request& request, int64_t bytes) {

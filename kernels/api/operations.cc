@@ -69,7 +69,9 @@ Operation Conv(const TensorSpec& input, const ConstTensorView& filter,
                            .filter_format = options.filter_format,
                            .relu = options.relu};
   return MakeOperation(runtime, [&](const Machine& machine) {
-    return ConvGraph(machine, input, filter, bias, layer);
+    Graph graph = ConvGraph(machine, input, filter, bias, layer);
+    graph.UsePrecision(options.fast ? Precision::kFast : Precision::kExact);
+    return graph;
   });
 }
 

@@ -54,6 +54,8 @@ struct Conv3dOptions {
   bool direct = false;
   // For a transposed convolution only.
   Axes3 output_padding = {0, 0, 0};
+  // As the parameter precision=fast: gives up the last digits for speed.
+  bool fast = false;
 };
 
 // The weights are copied, so they need not outlive the call. The first run packs them.

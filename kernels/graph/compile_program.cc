@@ -4,9 +4,10 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/graph/fusion.h"
 #include "kernels/graph/memory_savings.h"
 #include "kernels/graph/plan_info.h"
+#include "kernels/graph/rewrites/fusion.h"
+#include "kernels/graph/rewrites/patterns.h"
 
 namespace cuboid {
 namespace {
@@ -74,10 +75,9 @@ void CountMemory(Program& program, int threads) {
 class Compiler {
  public:
   Compiler(const Graph& graph, const Target& target, PortTransfers transfers)
-      : graph_(FusePointwise(graph)),
+      : graph_(FusePointwise(ReplacePatterns(graph))),
         target_(target),
         transfers_(transfers),
-        folded_bytes_(graph.folded_bytes() + graph_.folded_bytes()),
         kernels_(graph_.nodes().size()) {
     const std::vector<int> uses = CountUses(graph_);
     for (size_t id = 0; id < uses.size(); ++id) {
@@ -114,7 +114,7 @@ class Compiler {
 
   Program Unscheduled() const {
     Program program = BuildActions(graph_, kernels_, transfers_);
-    program.folded_bytes = folded_bytes_;
+    program.folded_bytes = graph_.folded_bytes();
     UseShallowerSlabs(program);
     UseLighterWeights(program);
     return program;
@@ -192,7 +192,6 @@ class Compiler {
   Graph graph_;
   Target target_;
   PortTransfers transfers_;
-  int64_t folded_bytes_;
   std::vector<SlabProducerPtr> kernels_;  // For each node.
 };
 

@@ -95,6 +95,18 @@ ValueId Graph::Append(Node node) {
   return static_cast<ValueId>(nodes_.size() - 1);
 }
 
+ValueId Graph::AddEvaluated(ConstantPtr constant) {
+  folded_bytes_ += constant->spec().bytes();
+  return AddConstant(std::move(constant));
+}
+
+Graph Graph::WithoutNodes() const {
+  Graph empty(machine(), team_, folding_limit_);
+  empty.target_ = target_;
+  empty.folded_bytes_ = folded_bytes_;
+  return empty;
+}
+
 std::vector<TensorSpec> Graph::specs(const std::vector<ValueId>& values) const {
   std::vector<TensorSpec> result;
   result.reserve(values.size());

@@ -99,9 +99,15 @@ class Graph {
   ValueId AddConcat(std::vector<ValueId> inputs);
   // For rewrites: a node that was checked in another graph, with its ids changed to this one's.
   ValueId Append(Node node);
+  // For rewrites: a constant that was worked out for this graph, and counts as evaluated.
+  ValueId AddEvaluated(ConstantPtr constant);
+  // For rewrites: a graph without nodes that has this one's target, team and count of bytes.
+  Graph WithoutNodes() const;
 
   // Rules out Winograd's algorithm here, in subgraphs and in later stages.
   void UseDirectConvolution() { target_.direct_convolution = true; }
+  // It holds for them too.
+  void UsePrecision(Precision precision) { target_.precision = precision; }
 
   // What the graph itself asks of the choice of kernels.
   const Target& target() const { return target_; }
@@ -112,6 +118,7 @@ class Graph {
   // Null unless the value is a constant.
   ConstantPtr constant(ValueId value) const;
   int64_t folded_bytes() const { return folded_bytes_; }
+  int64_t folding_room() const { return folding_limit_ - folded_bytes_; }
 
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<GraphPort>& inputs() const { return inputs_; }

@@ -23,7 +23,12 @@ ValueId AddPoolNodes(Graph& graph, ValueId input, const PoolOptions& options) {
   constexpr int64_t kMostTapsOneByOne = 12;
   const op::Pool whole = {options};
   whole.Output(graph.specs({input}));  // Checks the options as they were given.
-  if (ElementCount(options.size) <= kMostTapsAtOnce) return graph.Add(whole, {input});
+  // Where every voxel has a window, a maximum is worth splitting much sooner.
+  constexpr int64_t kMostComparisonsAtOnce = 18;
+  const bool is_dense_maximum =
+      options.kind == PoolOptions::Kind::kMax && options.stencil.strides == Axes3{1, 1, 1};
+  if (ElementCount(options.size) <= (is_dense_maximum ? kMostComparisonsAtOnce : kMostTapsAtOnce))
+    return graph.Add(whole, {input});
   for (const int axis : {1, 2, 0}) {
     const op::AxisPool along = {axis, options};
     if (options.size[axis] > kMostTapsOneByOne) {

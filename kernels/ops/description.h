@@ -31,6 +31,9 @@ namespace cuboid {
 
 using Specs = std::span<const TensorSpec>;
 
+// kFast allows algorithms that give up the last digits of a result for speed.
+enum class Precision { kExact, kFast };
+
 // All that the choice of a kernel depends on, besides the node and its shapes.
 struct Target {
   Machine machine;
@@ -40,6 +43,7 @@ struct Target {
   int64_t memory_budget = std::numeric_limits<int64_t>::max();
   // Rules out Winograd's algorithm for every convolution.
   bool direct_convolution = false;
+  Precision precision = Precision::kExact;
 };
 
 // Element i along some axis of a result lies at start + i * step along `axis` of the first input.

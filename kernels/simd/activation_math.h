@@ -69,6 +69,33 @@ HWY_INLINE Vector ErrorFunction(Vector x) {
   return hn::IfThenElse(hn::Lt(square, Splat(0.25F)), near_zero, hn::CopySign(far, x));
 }
 
+// Gelu(x) is max(x, 0) - |x| * Q(|x|), where Q is the normal distribution's tail. The eighth root
+// of Q is smooth enough for a short polynomial. Several vectors at once hide its latency.
+template <int kCount>
+HWY_INLINE void Gelu(Vector (&x)[kCount]) {
+  constexpr size_t kTerms = 9;
+  constexpr float kRoot[kTerms] = {-2.90974896e-07F, 7.40520863e-06F, -5.9799986e-05F,
+                                   3.28164715e-05F,  0.00150706375F,  -0.000674753916F,
+                                   -0.0319265239F,   -0.091457814F,   0.917004049F};
+  Vector size[kCount];
+  Vector tail[kCount];
+  CUBOID_UNROLL for (int i = 0; i < kCount; ++i) {
+    size[i] = hn::Min(hn::Abs(x[i]), Splat(7));
+    tail[i] = Splat(kRoot[0]);
+  }
+  CUBOID_UNROLL for (size_t k = 1; k < kTerms; ++k) {
+    CUBOID_UNROLL for (int i = 0; i < kCount; ++i) {
+      tail[i] = hn::MulAdd(tail[i], size[i], Splat(kRoot[k]));
+    }
+  }
+  CUBOID_UNROLL for (int squaring = 0; squaring < 3; ++squaring) {
+    CUBOID_UNROLL for (int i = 0; i < kCount; ++i) tail[i] *= tail[i];
+  }
+  CUBOID_UNROLL for (int i = 0; i < kCount; ++i) {
+    x[i] = hn::NegMulAdd(size[i], tail[i], hn::IfThenZeroElse(hn::Lt(x[i], Zeros()), x[i]));
+  }
+}
+
 // `slope` is for the two leaky kinds.
 template <Activation::Kind kKind>
 HWY_INLINE Vector Activate(Vector x, Vector slope, float alpha, float beta) {
@@ -89,8 +116,9 @@ HWY_INLINE Vector Activate(Vector x, Vector slope, float alpha, float beta) {
     const Vector e = ExpMinusOne(AtMost(AtLeast(x + x, -30), 30));
     return e / (e + Splat(2));
   } else if constexpr (kKind == Kind::kGelu) {
-    const Vector half = x * Splat(0.5F);
-    return hn::MulAdd(half, ErrorFunction(x * Splat(0.70710678F)), half);
+    Vector one[] = {x};
+    Gelu(one);
+    return one[0];
   } else if constexpr (kKind == Kind::kGeluTanh) {
     return x * Logistic(x * Polynomial(x * x, 0.07135481627F, 1.5957691216F));
   } else if constexpr (kKind == Kind::kErf) {

@@ -1,8 +1,8 @@
 #include <limits>
 #include <numeric>
 
-#include "kernels/simd/finish.h"
 #include "kernels/simd/long_sums.h"
+#include "kernels/simd/tile_epilogue.h"
 #include "kernels/simd/tile_walker.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -78,25 +78,27 @@ struct Slide {
   const StencilRegion& region;
   ChannelwiseOperands operands;
   int64_t channels;
-  // The row that no tile has read yet, and how many of its voxels to fetch with each row of taps.
-  int64_t fresh_offset;
-  int64_t fresh_voxels;
 };
 
 // For kVoxels neighbours in a row and kTaps adjacent taps, which then share their loads.
 template <int kTaps, int kVoxels, int kVectors, bool kPartial>
-HWY_NOINLINE void SlideTile(const Slide& slide, const float* input, const float* weights,
-                            float* results) {
+HWY_NOINLINE void SlideTile(const Slide& slide, const float* input, Range channels,
+                            int64_t first_voxel, const OutputPlane& plane) {
   const StencilRegion& region = slide.region;
-  Vector sum[kVectors][kVoxels];
+  Vector sum[kVoxels][kVectors];
   Clear(sum);
+  input += channels.begin;
+  const float* weights = slide.operands.weights + channels.begin;
   const int64_t step = region.input_column_step;
   const int64_t tap_floats = slide.operands.tap_floats;
-  int64_t fresh = slide.fresh_offset;
-  for (const TapRow* row = region.tap_rows; row != region.tap_rows + region.tap_row_count; ++row) {
-    for (int64_t m = 0; m < slide.fresh_voxels; ++m, fresh += step) {
-      CUBOID_UNROLL for (int c = 0; c < kVectors * kLanes; c += kLineFloats)
-          Prefetch<2>(input, fresh + c);
+  const TapRow* const end = region.tap_rows + region.tap_row_count;
+  for (const TapRow* row = region.tap_rows; row != end; ++row) {
+    // Below each plane's last row is one that no tile has read yet.
+    const int64_t below = row->input_offset + region.input_row_step;
+    if (row + 1 == end || row[1].input_offset != below) {
+      const float* fresh = input;
+      CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m, fresh += Opaque(step))
+          Prefetch<2>(fresh, below);
     }
     CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
       const float* from = input + Opaque(row->input_offset + v * kLanes);
@@ -107,42 +109,39 @@ HWY_NOINLINE void SlideTile(const Slide& slide, const float* input, const float*
         const Vector x = LoadLanes<kPartial>(from, slide.channels);
         CUBOID_UNROLL for (int t = 0; t < kTaps; ++t) {
           if (column < t || column - t >= kVoxels) continue;
-          sum[v][column - t] = MulAddInPlace(x, w[t], sum[v][column - t]);
+          sum[column - t][v] = MulAddInPlace(x, w[t], sum[column - t][v]);
         }
       }
     }
   }
-  CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
-        StoreVector(sum[v][m], results + m * kWidth + v * kLanes);
+  int64_t voxels[kVoxels];
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    voxels[m] = first_voxel + m;
+    if (plane.streaming) continue;
+    Prefetch<2>(plane.output.data,
+                (voxels[m] + region.voxel_row_step) * plane.output.stride + channels.begin);
   }
+  if (FinishesInRegisters(plane)) return FinishInRegisters(plane, voxels, channels, sum);
+  FinishInMemory(plane, voxels, kVoxels, channels, sum);
 }
 
 // Every channel of a tile. A voxel's last vector overlaps the one before it.
 template <int kTaps, int kVoxels>
 HWY_INLINE void SlideChannels(const Slide& slide, const float* input, int64_t first_voxel,
-                              int64_t skipped_voxels, const OutputPlane& plane) {
+                              const OutputPlane& plane) {
   constexpr int kVectors = kLanes < kLineFloats ? 2 : 1;
   constexpr int64_t kStep = int64_t{kVectors} * kLanes;
-  HWY_ALIGN float results[kVoxels * kWidth];
-  for (int64_t done = 0; done < slide.channels; done += kWidth) {
-    const int64_t first = std::clamp<int64_t>(slide.channels - kLanes, 0, done);
-    const int64_t width = std::min(kWidth, slide.channels - first);
-    const auto run = [&](auto tile, int64_t c) {
-      tile(slide, input + first + c, slide.operands.weights + first + c, results + c);
-    };
-    int64_t c = 0;
-    for (; c + kStep <= width; c += kStep) run(SlideTile<kTaps, kVoxels, kVectors, false>, c);
-    for (; c < width && width >= kLanes; c += kLanes) {
-      run(SlideTile<kTaps, kVoxels, 1, false>, std::min(c, width - kLanes));
-    }
-    if (width < kLanes) run(SlideTile<kTaps, kVoxels, 1, true>, 0);
-    Finish(plane, {{results + skipped_voxels * kWidth, kWidth},
-                   kVoxels - skipped_voxels,
-                   nullptr,
-                   first_voxel + skipped_voxels,
-                   first,
-                   width});
+  const int64_t channels = slide.channels;
+  if (channels < kLanes) {
+    return SlideTile<kTaps, kVoxels, 1, true>(slide, input, {0, channels}, first_voxel, plane);
+  }
+  int64_t c = 0;
+  for (; c + kStep <= channels; c += kStep) {
+    SlideTile<kTaps, kVoxels, kVectors, false>(slide, input, {c, c + kStep}, first_voxel, plane);
+  }
+  for (; c < channels; c += kLanes) {
+    const int64_t first = std::min(c, channels - kLanes);
+    SlideTile<kTaps, kVoxels, 1, false>(slide, input, {first, first + kLanes}, first_voxel, plane);
   }
 }
 
@@ -161,10 +160,7 @@ bool SlideRows(const StencilRegion& region, const float* input, const Channelwis
       RowsPerPart(region.tap_row_count, kTaps) > 0) {
     return false;
   }
-  const Slide slide = {
-      region, operands, channels,
-      region.tap_rows[region.tap_row_count - 1].input_offset + region.input_row_step,
-      CeilDiv(kVoxels, region.tap_row_count)};
+  const Slide slide = {region, operands, channels};
   const int64_t strip = RoundUp(CeilDiv(kStripFloats, channels), kVoxels);
   for (int64_t left = 0; left < region.columns; left += strip) {
     for (int64_t row = 0; row < region.rows; ++row) {
@@ -172,7 +168,7 @@ bool SlideRows(const StencilRegion& region, const float* input, const Channelwis
         const int64_t column = std::min(next, region.columns - kVoxels);
         SlideChannels<kTaps, kVoxels>(
             slide, input + row * region.input_row_step + column * region.input_column_step,
-            region.first_voxel + row * region.voxel_row_step + column, next - column, plane);
+            region.first_voxel + row * region.voxel_row_step + column, plane);
       }
     }
   }

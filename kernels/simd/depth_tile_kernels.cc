@@ -98,8 +98,8 @@ template <int kVectors>
 bool ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
                    const float* weights, Range channels, const DepthTile& depth) {
   constexpr int kVoxels = TileVoxels(kVectors);
-  const Panel panel = MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights,
-                                channels, depth.planes[0]);
+  const Panel panel =
+      MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights, channels);
   const bool has_triples = region.input_column_step == 1 && panel.length == 3 && panel.runs == 1;
   PointSums<kVectors> points[kPoints<kDepthAxis>];
   Tile tile;

@@ -53,16 +53,31 @@ HWY_INLINE void PrefetchStencils(const Panel& panel, const Tile& tile) {
   }
 }
 
+// Fetches the next tile's part of the output, or of a residual.
+template <int kVoxels, int64_t kChannels, typename T>
+HWY_INLINE void PrefetchNext(Voxels<T> plane, const StencilRegion& region, const Tile& tile,
+                             Range channels) {
+  if (!plane.data) return;
+  const int64_t next = kVoxels * region.voxel_column_step * plane.stride + channels.begin;
+  CUBOID_UNROLL for (int64_t c = 0; c < kChannels; c += kLineFloats) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      Prefetch(plane.data, tile.voxels[m] * plane.stride + next + c);
+    }
+  }
+}
+
 template <int kVectors, int kFold>
 void ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
                    const float* weights, Range channels, const OutputPlane& plane) {
   constexpr int kVoxels = TileVoxels(kVectors);
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   const Panel panel =
-      MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels, plane);
-  // With a stride, most rows of a stencil are new, and not only the last that the walker fetches.
-  const bool is_strided =
-      region.input_column_step > std::abs(region.input_tap_step) && panel.length >= kLineFloats;
+      MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels);
+  // With a stride, or taps along the depth alone, most rows of a stencil are new, and not only the
+  // last that the walker fetches.
+  const bool is_strided = (region.input_column_step > std::abs(region.input_tap_step) ||
+                           (region.taps_per_row == 1 && region.tap_row_count > 1)) &&
+                          panel.length >= kLineFloats;
   const int64_t part_rows = RowsPerPart(region.tap_row_count, panel.runs * panel.length / kFold);
   Tile tile = {};
   TileWalker ahead(region, input);
@@ -73,14 +88,10 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
       PrefetchStencils<kVoxels>(panel, tile);
     }
     walker.Take<kVoxels>(tile);
-    if (!plane.streaming) {
-      const auto [output, stride] = plane.output;
-      const int64_t next = kVoxels * region.voxel_column_step * stride + channels.begin;
-      CUBOID_UNROLL for (int64_t c = 0; c < kWidth / kFold; c += kLineFloats) {
-        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
-            Prefetch(output, tile.voxels[m] * stride + next + c);
-      }
-    }
+    if (!plane.streaming)
+      PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, channels);
+    PrefetchNext<kVoxels, kWidth / kFold>(plane.residual, region, tile, channels);
+    PrefetchNext<kVoxels, kWidth / kFold>(plane.late_residual, region, tile, channels);
     if (part_rows > 0) {
       ConvolveTileInParts<kVoxels, kVectors, kFold>(panel, tile, plane, part_rows);
     } else if (tile.count > kVoxels / 2) {

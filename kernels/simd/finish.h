@@ -1,4 +1,4 @@
-// PointwiseKernels::finish, for the other kernels of the same instruction set to call directly.
+// What pointwise_kernels.cc offers to the other kernels of the same instruction set.
 #pragma once
 
 #include "kernels/simd/pointwise.h"
@@ -6,6 +6,10 @@
 
 namespace cuboid::HWY_NAMESPACE {
 
+// PointwiseKernels::finish.
 void Finish(const OutputPlane& plane, const Sums& sums);
+
+// Applies Gelu to whole vectors.
+void GeluInPlace(float* values, int vectors);
 
 }  // namespace cuboid::HWY_NAMESPACE

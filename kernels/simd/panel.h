@@ -1,8 +1,7 @@
 // The register tile of direct convolution: a few voxels by one panel of output channels.
 #pragma once
 
-#include "kernels/simd/activation_math.h"
-#include "kernels/simd/finish.h"
+#include "kernels/simd/tile_epilogue.h"
 #include "kernels/simd/tile_walker.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -26,74 +25,14 @@ struct Panel {
   int64_t tap_floats;
   Range channels;
   const float* weights;
-  // Whether the epilogue is at most a scale, a shift and a plain or leaky ReLU, which the tile
-  // applies itself.
-  bool is_simple;
-  HWY_ALIGN float scale[kPanelVectors * kLanes];
-  HWY_ALIGN float shift[kPanelVectors * kLanes];
 };
 
-template <int kVoxels, int kVectors, bool kStreaming>
-HWY_INLINE void StoreTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
-                          Vector (&sum)[kVoxels][kVectors]) {
-  const auto [output, stride] = plane.output;
-  const Range channels = panel.channels;
-  const int64_t last_lanes = channels.size() - int64_t{kVectors - 1} * kLanes;
-  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-    float* to = output + tile.voxels[m] * stride + channels.begin;
-    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v, to += kLanes) {
-      if (kStreaming) {
-        hn::Stream(sum[m][v], kFloats, to);
-      } else if (v + 1 < kVectors || last_lanes == kLanes) {
-        StoreVector(sum[m][v], to);
-      } else {
-        StoreFirst(sum[m][v], to, last_lanes);
-      }
-    }
-  }
-}
-
-template <int kVoxels, int kVectors>
-HWY_INLINE void FinishSimply(const Panel& panel, const Tile& tile, const OutputPlane& plane,
-                             Vector (&sum)[kVoxels][kVectors]) {
-  if (plane.scale || plane.shift) {
-    CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
-      const Vector scale = LoadVector(panel.scale + v * kLanes);
-      const Vector shift = LoadVector(panel.shift + v * kLanes);
-      CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) sum[m][v] =
-          hn::MulAdd(sum[m][v], scale, shift);
-    }
-  }
-  if (plane.activation.kind == Activation::Kind::kRelu) {
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = AtLeast(sum[m][v], 0);
-    }
-  }
-  if (plane.activation.kind == Activation::Kind::kLeakyRelu) {
-    const Vector slope = Splat(plane.activation.alpha);
-    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] =
-          Activate<Activation::Kind::kLeakyRelu>(sum[m][v], slope, 0, 0);
-    }
-  }
-  if (plane.streaming) return StoreTile<kVoxels, kVectors, true>(panel, tile, plane, sum);
-  StoreTile<kVoxels, kVectors, false>(panel, tile, plane, sum);
-}
-
+// A tile that is not full repeats its first voxel, which then is stored again.
 template <int kVoxels, int kVectors>
 HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPlane& plane,
                            Vector (&sum)[kVoxels][kVectors]) {
-  if (panel.is_simple) return FinishSimply(panel, tile, plane, sum);
-  HWY_ALIGN float sums[kVoxels][kVectors][kLanes];
-  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) StoreVector(sum[m][v], sums[m][v]);
-  }
-  Finish(plane, {{sums[0][0], int64_t{kVectors} * kLanes},
-                 tile.count,
-                 tile.voxels,
-                 0,
-                 panel.channels.begin,
-                 panel.channels.size()});
+  if (FinishesInRegisters(plane)) return FinishInRegisters(plane, tile.voxels, panel.channels, sum);
+  FinishInMemory(plane, tile.voxels, tile.count, panel.channels, sum);
 }
 
 // Where some sums find their operands, relative to the tile's and the panel's.
@@ -131,7 +70,7 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
 }
 
 inline Panel MakePanel(const StencilRegion& region, int64_t input_channels, int64_t tap_floats,
-                       const float* weights, Range channels, const OutputPlane& plane) {
+                       const float* weights, Range channels) {
   Panel panel;
   panel.first_row = region.tap_rows;
   panel.end_row = region.tap_rows + region.tap_row_count;
@@ -143,14 +82,6 @@ inline Panel MakePanel(const StencilRegion& region, int64_t input_channels, int6
   panel.weight_step = region.tap_step * panel.tap_floats;
   panel.channels = channels;
   panel.weights = weights;
-  panel.is_simple = !plane.residual.data && !plane.late_residual.data &&
-                    plane.activation.kind <= Activation::Kind::kLeakyRelu;
-  for (int64_t c = 0; c < std::min(channels.size(), std::ssize(panel.scale)); c += kLanes) {
-    const int64_t lanes = std::min<int64_t>(kLanes, channels.size() - c);
-    const int64_t at = channels.begin + c;
-    StoreVector(plane.scale ? LoadFirst(plane.scale + at, lanes) : Splat(1), panel.scale + c);
-    StoreVector(plane.shift ? LoadFirst(plane.shift + at, lanes) : Zeros(), panel.shift + c);
-  }
   return panel;
 }
 

@@ -37,6 +37,8 @@ struct Sums {
   int64_t first_voxel = 0;
   int64_t first_channel = 0;
   int64_t channels = 0;
+  // For values that are not in the cache yet: how far ahead to fetch them.
+  int64_t voxels_ahead = 0;
 };
 
 struct PointwiseKernels {

@@ -36,6 +36,14 @@ HWY_INLINE void FinishColumn(const OutputPlane& plane, const Sums& sums, int64_t
   for (int64_t i = 0; i < run.count; ++i, values += run.values.stride) {
     const int64_t voxel = run.voxels ? run.voxels[i] : run.first_voxel + i;
     if (voxel < 0) continue;
+    if (const int64_t ahead = run.voxels_ahead; ahead > 0) {
+      CUBOID_UNROLL for (int64_t c = 0; c < int64_t{kVectors} * kLanes; c += kLineFloats) {
+        Prefetch<2>(values, ahead * run.values.stride + c);
+        if (residual.data)
+          Prefetch<2>(residual.data, (voxel + ahead) * residual.stride + channel + c);
+        if (!streaming) Prefetch<2>(output.data, (voxel + ahead) * output.stride + channel + c);
+      }
+    }
     CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int64_t lane = int64_t{v} * kLanes;
       Vector x = hn::MulAdd(LoadLanes<kPartial>(values + lane, lanes), scale[v], shift[v]);
@@ -195,6 +203,19 @@ void ArgMax(Voxels<const float> input, int64_t count, int64_t channels, uint16_t
 
 }  // namespace
 
+void GeluInPlace(float* values, int vectors) {
+  constexpr int kTogether = kRegisters / 4;
+  for (; vectors >= kTogether; vectors -= kTogether, values += int64_t{kTogether} * kLanes) {
+    Vector x[kTogether];
+    CUBOID_UNROLL for (int64_t i = 0; i < kTogether; ++i) x[i] = LoadVector(values + i * kLanes);
+    Gelu(x);
+    CUBOID_UNROLL for (int64_t i = 0; i < kTogether; ++i) StoreVector(x[i], values + i * kLanes);
+  }
+  for (; vectors > 0; --vectors, values += kLanes) {
+    StoreVector(Activate<Kind::kGelu>(LoadVector(values), Zeros(), 0, 0), values);
+  }
+}
+
 void Finish(const OutputPlane& plane, const Sums& sums) {
   if (!IsFlat(plane, sums)) return FinishByChannel(plane, sums);
   // Regrouped into voxels of two vectors, few channels fill the lanes too.
@@ -204,7 +225,9 @@ void Finish(const OutputPlane& plane, const Sums& sums) {
   const int64_t whole = floats / kWidth * kWidth;
   OutputPlane flat = plane;
   flat.output.stride = flat.residual.stride = flat.late_residual.stride = kWidth;
-  FinishByChannel(flat, {{sums.values.data, kWidth}, whole / kWidth, nullptr, 0, first, kWidth});
+  const int64_t ahead = sums.voxels_ahead * sums.channels / kWidth;
+  FinishByChannel(flat,
+                  {{sums.values.data, kWidth}, whole / kWidth, nullptr, 0, first, kWidth, ahead});
   FinishByChannel(flat,
                   {{sums.values.data + whole, 0}, 1, nullptr, 0, first + whole, floats - whole});
 }

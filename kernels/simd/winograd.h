@@ -1,8 +1,8 @@
 // The three stages of Winograd convolution, with vectors across the channels.
 //
-// A block of tiles lives in one buffer, [vector of channels][tile][slot][lane]. A tile's points are
-// consecutive slots, so both transforms walk memory in sequence; the products, which have time to
-// spare, do the strided reading. Point (d, h, w) has the slot (d * 6 + h) * 6 + w.
+// A block of tiles lives in one buffer, [vector of channels][bank][tile][slot][lane]. A tile's
+// points are consecutive slots, so both transforms walk memory in sequence; the products, which
+// have time to spare, do the strided reading. Only the largest tiles need more than one bank.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +21,7 @@ enum class TileAxis {
   kThreeTaps,  // Untransformed.
   kF2x3,
   kF4x3,
+  kF6x3,
   kF2x5,
   kF2x3Stride2,  // The even taps share a product between the two outputs.
 };
@@ -32,28 +33,54 @@ struct TileAxisSizes {
 };
 
 constexpr TileAxisSizes SizesOf(TileAxis axis) {
-  constexpr std::array<TileAxisSizes, 6> kSizes = {
-      {{1, 1, 1}, {3, 1, 3}, {3, 2, 4}, {3, 4, 6}, {5, 2, 6}, {3, 2, 5}}};
+  constexpr std::array<TileAxisSizes, 7> kSizes = {
+      {{1, 1, 1}, {3, 1, 3}, {3, 2, 4}, {3, 4, 6}, {3, 6, 8}, {5, 2, 6}, {3, 2, 5}}};
   return kSizes[static_cast<size_t>(axis)];
 }
 
 using TileShape = std::array<TileAxis, 3>;
 
 // Six points interpolate at 0, ±kNearPoint, ±kFarPoint and infinity, with an eighth of the error of
-// the usual 0, ±1, ±2. Four points interpolate at 0, ±1 and infinity.
+// the usual 0, ±1, ±2. Four points interpolate at 0, ±1 and infinity, and eight at 0, ±1, ±2,
+// ±1/2 and infinity.
 inline constexpr double kNearPoint = 2.0 / 3;
 inline constexpr double kFarPoint = 3.0 / 2;
 
-inline constexpr int64_t kMaxAxisPoints = 6;
-inline constexpr int64_t kMaxAxisOutputs = 4;
+inline constexpr int64_t kMaxAxisPoints = 8;
+inline constexpr int64_t kMaxAxisOutputs = 6;
+inline constexpr int64_t kMaxTilePoints = kMaxAxisPoints * kMaxAxisPoints * kMaxAxisPoints;
 // The spare slot lets each product overwrite the point before its own, and makes the distance
 // between tiles odd, which spreads them over the cache's sets.
-inline constexpr int64_t kTileSlots = kMaxAxisPoints * kMaxAxisPoints * kMaxAxisPoints + 1;
+inline constexpr int64_t kTileSlots = 6 * 6 * 6 + 1;
+
+// Where a tile's points lie. A slice, which is those of one depth, is never split between banks.
+struct TileLayout {
+  // As the kernels walk it. They are slow along an axis of one point unless it comes first.
+  TileShape shape;
+  int depth;
+  int height;
+  int width;
+  int bank_slices;
+  int banks;
+
+  explicit TileLayout(const TileShape& tile)
+      : shape(tile[1] == TileAxis::kOneTap ? TileShape{tile[1], tile[0], tile[2]} : tile),
+        depth(SizesOf(shape[0]).points),
+        height(SizesOf(shape[1]).points),
+        width(SizesOf(shape[2]).points),
+        bank_slices(static_cast<int>(kTileSlots - 1) / (height * width)),
+        banks(static_cast<int>(CeilDiv(depth, bank_slices))) {}
+
+  // In floats from the tile's first point.
+  int64_t SliceOffset(int slice, int64_t lanes, int64_t bank_stride) const {
+    return slice / bank_slices * bank_stride + slice % bank_slices * lanes * height * width;
+  }
+};
 
 // Neighbouring tiles along the width, which share the columns where they overlap.
 struct TileRun {
   int64_t tiles;
-  // [d * 6 + h]: where an input row starts, or null for padding.
+  // By depth and then height: where an input row starts, or null for padding.
   std::array<const float*, kMaxAxisPoints * kMaxAxisPoints> rows;
   int64_t voxel_stride;
   int64_t width;
@@ -66,10 +93,16 @@ struct TileRun {
 
 // Where a tile's outputs go.
 struct TileTarget {
-  const OutputPlane* planes;
-  int64_t plane_count;
-  // For each of the tile's rows and columns, as in Sums::voxels.
-  std::array<int64_t, kMaxAxisOutputs * kMaxAxisOutputs> voxels;
+  struct Row {
+    const OutputPlane* plane;  // Null for a row outside the output.
+    int64_t first_voxel;
+  };
+  // By depth and then height.
+  std::array<Row, kMaxAxisOutputs * kMaxAxisOutputs> rows;
+  // The tile's first column, the distance between its columns, and how many are in the output.
+  int64_t first_column;
+  int64_t column_step;
+  int64_t columns;
 };
 
 // Memory that the transforms will want next. The products fetch it a line at a time as they go,
@@ -125,6 +158,9 @@ struct PointProduct {
   const float* weights;
   // From `input` to the next product's, in floats.
   int64_t next_input;
+  // Null, or room for the input's vectors. Each lies in a page of its own, so where many panels
+  // read them it pays to gather them first.
+  float* gathered;
 };
 
 struct WinogradKernels {
@@ -133,11 +169,11 @@ struct WinogradKernels {
   int tile_rows;
 
   // `points` is slot 0 of the run's first tile, for the vector that holds channels.begin.
-  void (*transform_input)(const TileShape& shape, const TileRun& run, Range channels, float* points,
-                          int64_t vector_stride);
+  void (*transform_input)(const TileLayout& layout, const TileRun& run, Range channels,
+                          float* points, int64_t vector_stride);
   void (*multiply)(const PointProduct& product, PrefetchQueue& queue);
   // Returns false, with the tile unfinished, if a result is not finite.
-  bool (*transform_output)(const TileShape& shape, float* points, int64_t vector_stride,
+  bool (*transform_output)(const TileLayout& layout, float* points, int64_t vector_stride,
                            int64_t channels, const TileTarget& target);
 
   template <Isa>

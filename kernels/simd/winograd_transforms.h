@@ -22,7 +22,23 @@ constexpr auto kFar2 = static_cast<float>(kFarPoint * kFarPoint);
 // From inputs to points, in place.
 template <TileAxis kAxis>
 HWY_INLINE void TransformInputLine(Line& x) {
-  if constexpr (kPoints<kAxis> == 6) {
+  if constexpr (kAxis == TileAxis::kF6x3) {
+    // For the points ±p: the sum and the product of the other two pairs' squares.
+    const auto half = [&x](int first, float sum, float product) HWY_ATTR {
+      const Vector rest = hn::NegMulAdd(Splat(sum), x[first + 2], x[first + 4]);
+      return product == 1 ? rest + x[first] : hn::MulAdd(Splat(product), x[first], rest);
+    };
+    const Vector even[] = {half(2, 4.25F, 1), half(2, 1.25F, 0.25F), half(2, 5, 4)};
+    const Vector odd[] = {half(1, 4.25F, 1), half(1, 1.25F, 0.25F), half(1, 5, 4)};
+    x[0] = hn::MulAdd(Splat(5.25F), x[2] - x[4], x[6] - x[0]);
+    x[7] = hn::MulAdd(Splat(5.25F), x[3] - x[5], x[7] - x[1]);
+    x[1] = even[0] + odd[0];
+    x[2] = even[0] - odd[0];
+    x[3] = hn::MulAdd(Splat(2), odd[1], even[1]);
+    x[4] = hn::NegMulAdd(Splat(2), odd[1], even[1]);
+    x[5] = hn::MulAdd(Splat(0.5F), odd[2], even[2]);
+    x[6] = hn::NegMulAdd(Splat(0.5F), odd[2], even[2]);
+  } else if constexpr (kPoints<kAxis> == 6) {
     const Vector near_even = hn::NegMulAdd(Splat(kFar2), x[2], x[4]);
     const Vector near_odd = hn::NegMulAdd(Splat(kFar2), x[1], x[3]);
     const Vector far_even = hn::NegMulAdd(Splat(kNear2), x[2], x[4]);
@@ -48,7 +64,19 @@ HWY_INLINE void TransformInputLine(Line& x) {
 // From points to outputs, in place.
 template <TileAxis kAxis>
 HWY_INLINE void TransformOutputLine(Line& x) {
-  if constexpr (kPoints<kAxis> == 6) {
+  if constexpr (kAxis == TileAxis::kF6x3) {
+    const Vector sums[] = {x[1] + x[2], x[3] + x[4], x[5] + x[6]};
+    const Vector differences[] = {x[1] - x[2], x[3] - x[4], x[5] - x[6]};
+    const auto mix = [](float power, const Vector(&pairs)[3]) HWY_ATTR {
+      return hn::MulAdd(Splat(power), pairs[1], hn::MulAdd(Splat(1 / power), pairs[2], pairs[0]));
+    };
+    x[0] = (x[0] + sums[0]) + (sums[1] + sums[2]);
+    x[1] = mix(2, differences);
+    x[2] = mix(4, sums);
+    x[3] = mix(8, differences);
+    x[4] = mix(16, sums);
+    x[5] = mix(32, differences) + x[7];
+  } else if constexpr (kPoints<kAxis> == 6) {
     const Vector near_sum = x[1] + x[2];
     const Vector near_difference = x[1] - x[2];
     const Vector far_sum = x[3] + x[4];
@@ -75,12 +103,7 @@ HWY_INLINE void TransformOutputLine(Line& x) {
   }
 }
 
-// Zero if a line's outputs are finite, and NaN if not. Every point reaches the first or the last.
-template <TileAxis kAxis>
-HWY_INLINE Vector Poison(const Line& outputs) {
-  return (outputs[0] + outputs[kOutputs<kAxis> - 1]) * Zeros();
-}
-
+// `poison` is some results times zero.
 HWY_INLINE bool IsPoisoned(Vector poison) { return !hn::AllFalse(kFloats, hn::IsNaN(poison)); }
 
 }  // namespace cuboid::HWY_NAMESPACE

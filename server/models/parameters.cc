@@ -175,4 +175,10 @@ void ParameterReader::RefuseChoice(std::string_view name,
   Refuse(name, "one of " + Join(words));
 }
 
+Precision ReadPrecision(const ParameterReader& parameters) {
+  return parameters
+      .Choice<Precision>("precision", {{"exact", Precision::kExact}, {"fast", Precision::kFast}})
+      .value_or(Precision::kExact);
+}
+
 }  // namespace cuboid

@@ -65,4 +65,7 @@ class ParameterReader {
   std::map<std::string, const ParameterValue*, std::less<>> values_;
 };
 
+// The parameter `precision`.
+Precision ReadPrecision(const ParameterReader& parameters);
+
 }  // namespace cuboid

@@ -35,7 +35,8 @@ std::optional<AxisSource> op::Conv::Source(int axis, Specs inputs) const {
 
 OperatorPtr op::Conv::Choose(const Target& target, Specs inputs) const {
   const Machine& machine = target.machine;
-  const ConvProblem problem = ConvProblem::Check(inputs[0], inputs[1], options);
+  ConvProblem problem = ConvProblem::Check(inputs[0], inputs[1], options);
+  problem.precision = target.precision;
   if (problem.type == DataType::kFp64) return PlanConvFp64(machine, problem, fp64_relu);
   if (problem.groups > 1 && problem.inputs == 1 && problem.outputs == 1) {
     return PlanDepthwise(machine, problem);

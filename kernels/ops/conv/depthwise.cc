@@ -22,6 +22,12 @@ class DepthwiseConv : public StencilOperator {
 
   bool TakesEpilogue() const override { return true; }
 
+  // It waits for memory, and neighbouring planes of one slab find their input in the cache.
+  int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
+    const bool shares_planes = geometry().axes[0].taps > geometry().axes[0].stride;
+    return StencilOperator::SlabEnd(begin, std::max<int64_t>(wanted, shares_planes ? 4 : 1));
+  }
+
   std::optional<Packing> packing() const override {
     return Packing{1, CheckedMul(geometry().taps(), tap_floats_ * 4),
                    problem_.PackingKey(StrCat("depthwise ", tap_floats_))};

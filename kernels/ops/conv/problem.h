@@ -21,6 +21,7 @@ struct ConvProblem {
   int64_t group_stride = 0;
   int64_t input_stride = 0;
   int64_t output_stride = 0;
+  Precision precision = Precision::kExact;
 
   static ConvProblem Check(const TensorSpec& input, const TensorSpec& filter,
                            const ConvOptions& options);

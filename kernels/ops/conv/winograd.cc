@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 
 #include "kernels/base/text.h"
 #include "kernels/ops/conv/direct.h"
@@ -34,6 +35,7 @@ class WinogradConv : public Operator {
         machine_(machine),
         problem_(problem),
         shape_(shape),
+        layout_(shape),
         kernels_(KernelsFor<WinogradKernels>(IsaFor(machine, problem))),
         direct_(PlanDirect(machine, problem)),
         depth_(problem.geometry.axes[0], shape[0]),
@@ -48,16 +50,7 @@ class WinogradConv : public Operator {
         all_tiles_(layer_tiles_ * depth_.count() * problem.geometry.batch),
         thread_block_(std::min(ThreadBlockTiles(), all_tiles_)),
         plane_cycles_(WinogradCost(machine, problem, shape) /
-                      static_cast<double>(depth_.axis().output)) {
-    for (int d = 0; d < depth_.points(); ++d) {
-      for (int h = 0; h < height_.points(); ++h) {
-        for (int w = 0; w < width_.points(); ++w) {
-          point_offsets_.push_back(((d * kMaxAxisPoints + h) * kMaxAxisPoints + w) *
-                                   kernels_.lanes);
-        }
-      }
-    }
-  }
+                      static_cast<double>(depth_.axis().output)) {}
 
   std::string algorithm() const override {
     return StrCat("Winograd ", depth_.outputs(), "x", height_.outputs(), "x", width_.outputs());
@@ -97,16 +90,17 @@ class WinogradConv : public Operator {
 
   int64_t ScratchBytes(int threads) const override {
     const int64_t team_tiles = std::min({kTeamBlockTiles, all_tiles_, MostTeamTiles(threads)});
-    return direct_->ScratchBytes(threads) +
+    return threads * PrivateBytes() +
            std::max(FilterIsHuge() ? 0 : threads * ThreadBlockBytes(),
-                    RoundUp((input_vectors_ + output_vectors_) * team_tiles * tile_floats_ * 4,
+                    RoundUp((input_vectors_ + output_vectors_) * VectorStride(team_tiles) * 4,
                             kCacheLine));
   }
 
-  // The untransformed filter follows, for the tiles that must be computed directly.
+  // Room for direct_'s filter follows a flag that says whether it is there. Only a tile that is not
+  // finite needs it, so those pages are seldom touched, and take no memory until they are.
   std::optional<Packing> packing() const override {
     const Packing direct = direct_->packing().value_or(Packing{});
-    return Packing{1, filter_bytes_ + direct.bytes,
+    return Packing{1, filter_bytes_ + kCacheLine + direct.bytes,
                    StrCat("winograd ", static_cast<int>(shape_[0]), static_cast<int>(shape_[1]),
                           static_cast<int>(shape_[2]), " ", direct.key)};
   }
@@ -114,7 +108,7 @@ class WinogradConv : public Operator {
   void Pack(const Team& team, const std::byte* weights, std::byte* packed) const override {
     TransformFilter(team, problem_, shape_, kernels_.lanes, reinterpret_cast<const float*>(weights),
                     reinterpret_cast<float*>(packed));
-    direct_->Pack(team, weights, packed + filter_bytes_);
+    new (packed + filter_bytes_) std::once_flag;
   }
 
   void Run(const RunArguments& arguments) const override {
@@ -122,7 +116,7 @@ class WinogradConv : public Operator {
     const Range share =
         EvenPart(FirstTileOf(arguments.planes.end) - first, arguments.portions, arguments.portion);
     const Range tiles = {first + share.begin, first + share.end};
-    std::byte* buffer = arguments.scratch + direct_->ScratchBytes(arguments.team.threads);
+    std::byte* buffer = arguments.scratch + arguments.team.threads * PrivateBytes();
     // Both ways do the same arithmetic, so the choice may depend on the team.
     if (tiles.size() <= MostTeamTiles(arguments.team.threads)) {
       RunAsTeam(arguments, tiles, reinterpret_cast<float*>(buffer));
@@ -147,6 +141,17 @@ class WinogradConv : public Operator {
     int64_t first_tile;
   };
 
+  int64_t VectorStride(int64_t tiles) const { return layout_.banks * tiles * tile_floats_; }
+
+  bool GathersRows() const { return input_vectors_ >= 16 && output_vectors_ >= 12; }
+
+  // The scratch that starts with this much for each thread, for gathered rows or for direct_.
+  int64_t PrivateBytes() const {
+    const int64_t rows = GathersRows() ? kProductTiles + kernels_.tile_rows : 0;
+    return std::max(RoundUp(rows * input_vectors_ * kernels_.lanes * 4, kCacheLine),
+                    direct_->ScratchBytes(1));
+  }
+
   bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / 2; }
 
   // A slab with more tiles than this is dealt out to the threads.
@@ -164,7 +169,7 @@ class WinogradConv : public Operator {
   }
 
   int64_t ThreadBlockBytes() const {
-    return RoundUp(std::max(input_vectors_, output_vectors_) * thread_block_ * tile_floats_ * 4,
+    return RoundUp(std::max(input_vectors_, output_vectors_) * VectorStride(thread_block_) * 4,
                    kCacheLine);
   }
 
@@ -182,14 +187,14 @@ class WinogradConv : public Operator {
       const Range part = EvenPart(tiles.size(), blocks, task);
       const Block output = {{tiles.begin + part.begin, tiles.begin + part.end},
                             reinterpret_cast<float*>(buffers + thread * ThreadBlockBytes()),
-                            part.size() * tile_floats_};
+                            VectorStride(part.size())};
       const Block input = {output.tiles, output.points + kernels_.lanes, output.vector_stride};
       TransformInput(arguments, input, input.tiles, {0, problem_.inputs});
       PrefetchQueue queue;
       QueueOutput(arguments, output, queue);
       QueueInput(arguments, {output.tiles.end, std::min(output.tiles.end + part.size(), tiles.end)},
                  queue);
-      Multiply(arguments, input, output, {0, std::ssize(point_offsets_)}, queue);
+      Multiply(arguments, input, output, {0, PointCount(shape_)}, queue, thread);
       TransformOutput(arguments, output, output.tiles, thread);
     });
   }
@@ -201,7 +206,7 @@ class WinogradConv : public Operator {
     for (int64_t index = 0; index < blocks; ++index) {
       const Range part = EvenPart(tiles.size(), blocks, index);
       const Block input = {
-          {tiles.begin + part.begin, tiles.begin + part.end}, buffer, part.size() * tile_floats_};
+          {tiles.begin + part.begin, tiles.begin + part.end}, buffer, VectorStride(part.size())};
       const Block output = {input.tiles, buffer + input_vectors_ * input.vector_stride,
                             input.vector_stride};
       constexpr int64_t kTaskChannels = 32;
@@ -215,9 +220,9 @@ class WinogradConv : public Operator {
                                    {channel, std::min(channel + kTaskChannels, problem_.inputs)});
                   });
       // Neighbouring points share cache lines, and each fetches the next one's weights.
-      const int64_t points = std::ssize(point_offsets_);
+      const int64_t points = PointCount(shape_);
       const int64_t runs = std::min(points, int64_t{arguments.team.threads} * 4);
-      ParallelFor(arguments.team, runs, [&](int64_t task, int) {
+      ParallelFor(arguments.team, runs, [&](int64_t task, int thread) {
         const Range run = EvenPart(points, runs, task);
         const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
         PrefetchQueue queue;
@@ -227,7 +232,7 @@ class WinogradConv : public Operator {
                 ? point_weights_
                 : problem_.inputs * std::min<int64_t>(output_vectors_, 4) * kernels_.lanes;
         queue.Add(weights + run.begin * point_weights_ + lead, weights + run.end * point_weights_);
-        Multiply(arguments, input, output, run, queue);
+        Multiply(arguments, input, output, run, queue, thread);
       });
       ParallelFor(arguments.team, part.size(), [&](int64_t task, int thread) {
         const int64_t tile = output.tiles.begin + task;
@@ -271,7 +276,8 @@ class WinogradConv : public Operator {
       const auto* plane = input.at<const float>(row.entry * depth_.axis().input + z);
       for (int h = 0; h < height_.points(); ++h) {
         const int64_t y = height_.Input(row.start[1], h);
-        if (y >= 0) run.rows[d * kMaxAxisPoints + h] = plane + y * width.input * input.voxel_stride;
+        if (y >= 0)
+          run.rows[d * height_.points() + h] = plane + y * width.input * input.voxel_stride;
       }
     }
     return run;
@@ -287,7 +293,8 @@ class WinogradConv : public Operator {
       const int64_t columns = ((row.tiles - 1) * run.advance + width_.points()) * run.column_step;
       const int64_t first = std::clamp<int64_t>(run.first_column, 0, run.width);
       const int64_t end = std::clamp<int64_t>(run.first_column + columns, 0, run.width);
-      for (const float* start : run.rows) {
+      for (const float* start :
+           std::span(run.rows).first(static_cast<size_t>(layout_.depth) * layout_.height)) {
         if (start) queue.Add(start + first * run.voxel_stride, start + end * run.voxel_stride);
       }
     });
@@ -318,25 +325,34 @@ class WinogradConv : public Operator {
                       Range channels) const {
     const int64_t offset = channels.begin / kernels_.lanes * block.vector_stride;
     ForEachRow(tiles, [&](const Row& row) {
-      kernels_.transform_input(shape_, InputOf(arguments.inputs[0], row), channels,
+      kernels_.transform_input(layout_, InputOf(arguments.inputs[0], row), channels,
                                PointsOf(block, row.first_tile) + offset, block.vector_stride);
     });
   }
 
   void Multiply(const RunArguments& arguments, const Block& input, const Block& output,
-                Range points, PrefetchQueue& queue) const {
+                Range points, PrefetchQueue& queue, int thread) const {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     queue.SpreadOver(points.size() * problem_.inputs * std::max<int64_t>(output_vectors_ / 2, 1) *
                      CeilDiv(input.tiles.size(), kernels_.tile_rows));
     PointProduct product = {.vector_stride = input.vector_stride,
                             .inputs = problem_.inputs,
                             .outputs = problem_.outputs};
+    if (GathersRows()) {
+      product.gathered = reinterpret_cast<float*>(arguments.scratch + thread * PrivateBytes());
+    }
     const int64_t tiles = input.tiles.size();
-    const int64_t last_point = std::ssize(point_offsets_) - 1;
-    for (int64_t point = points.begin; point < points.end; ++point) {
-      const int64_t offset = point_offsets_[point];
-      const int64_t next =
-          std::max(point_offsets_[std::min(point + 1, last_point)], offset + kCacheLine / 4);
+    // Points follow one another up to the end of a bank.
+    const int64_t bank_points = int64_t{layout_.bank_slices} * layout_.height * layout_.width;
+    int64_t bank = points.begin / bank_points;
+    int64_t slot = points.begin % bank_points;
+    for (int64_t point = points.begin; point < points.end; ++point, ++slot) {
+      if (slot == bank_points) {
+        ++bank;
+        slot = 0;
+      }
+      const int64_t offset = bank * tiles * tile_floats_ + slot * kernels_.lanes;
+      const int64_t next = offset + kCacheLine / 4;
       product.weights = weights + point * point_weights_;
       for (int64_t first = 0; first < tiles; first += product.tiles) {
         const int64_t at = offset + first * tile_floats_;
@@ -354,20 +370,24 @@ class WinogradConv : public Operator {
                        int thread) const {
     ForEachRow(tiles, [&](const Row& row) {
       std::array<OutputPlane, kMaxAxisOutputs> planes;
-      TileTarget target = {planes.data(), 0, {}};
-      for (int d = 0; d < depth_.outputs() && depth_.Output(row.start[0], d) >= 0; ++d) {
-        planes[target.plane_count++] = OutputPlaneOf(arguments, output().shape, PlaneOf(row, d));
-      }
-      for (int64_t tile = 0; tile < row.tiles; ++tile) {
-        auto voxel = target.voxels.begin();
+      TileTarget target;
+      target.column_step = width_.axis().dilation;
+      for (int d = 0; d < depth_.outputs(); ++d) {
+        const bool has_plane = depth_.Output(row.start[0], d) >= 0;
+        if (has_plane) planes[d] = OutputPlaneOf(arguments, output().shape, PlaneOf(row, d));
         for (int h = 0; h < height_.outputs(); ++h) {
           const int64_t y = height_.Output(row.start[1], h);
-          for (int w = 0; w < width_.outputs(); ++w) {
-            const int64_t x = width_.Output(row.start[2] + tile * width_.group(), w);
-            *voxel++ = y < 0 || x < 0 ? -1 : y * width_.axis().output + x;
-          }
+          target.rows[d * height_.outputs() + h] = {has_plane && y >= 0 ? &planes[d] : nullptr,
+                                                    y * width_.axis().output};
         }
-        if (!kernels_.transform_output(shape_, PointsOf(block, row.first_tile + tile),
+      }
+      for (int64_t tile = 0; tile < row.tiles; ++tile) {
+        target.first_column = row.start[2] + tile * width_.group();
+        target.columns = width_.outputs();
+        while (width_.Output(target.first_column, static_cast<int>(target.columns) - 1) < 0) {
+          --target.columns;
+        }
+        if (!kernels_.transform_output(layout_, PointsOf(block, row.first_tile + tile),
                                        block.vector_stride, problem_.outputs, target)) {
           ComputeDirectly(arguments, row, target, thread);
         }
@@ -384,19 +404,22 @@ class WinogradConv : public Operator {
   // The transforms spread a NaN or an Inf over the whole tile; it belongs only in its own stencils.
   void ComputeDirectly(RunArguments arguments, const Row& row, const TileTarget& target,
                        int thread) const {
-    arguments.packed_weights += filter_bytes_;
+    auto* flag = const_cast<std::byte*>(arguments.packed_weights) + filter_bytes_;
+    std::call_once(*reinterpret_cast<std::once_flag*>(flag),
+                   [&] { direct_->Pack({}, arguments.inputs[1].data, flag + kCacheLine); });
+    arguments.packed_weights = flag + kCacheLine;
     arguments.output_is_cold = false;
-    std::byte* scratch = arguments.scratch + thread * direct_->ScratchBytes(1);
-    const int64_t width = width_.axis().output;
+    std::byte* scratch = arguments.scratch + thread * PrivateBytes();
     // Neighbouring columns go together, unless other lattices lie between them.
-    const int columns = width_.axis().dilation == 1 ? width_.outputs() : 1;
-    for (int i = 0; i < height_.outputs() * width_.outputs(); i += columns) {
-      if (target.voxels[i] < 0) continue;
-      const int64_t y = target.voxels[i] / width;
-      const int64_t x = target.voxels[i] % width;
-      for (int d = 0; d < target.plane_count; ++d) {
-        direct_->RunAllParts(arguments,
-                             {PlaneOf(row, d), {y, y + 1}, {x, x + columns}, 0, scratch});
+    const int64_t together = target.column_step == 1 ? target.columns : 1;
+    for (int d = 0; d < depth_.outputs() && depth_.Output(row.start[0], d) >= 0; ++d) {
+      for (int h = 0; h < height_.outputs() && height_.Output(row.start[1], h) >= 0; ++h) {
+        const int64_t y = height_.Output(row.start[1], h);
+        for (int64_t w = 0; w < target.columns; w += together) {
+          const int64_t x = target.first_column + w * target.column_step;
+          direct_->RunAllParts(arguments,
+                               {PlaneOf(row, d), {y, y + 1}, {x, x + together}, 0, scratch});
+        }
       }
     }
   }
@@ -404,6 +427,7 @@ class WinogradConv : public Operator {
   Machine machine_;
   ConvProblem problem_;
   TileShape shape_;
+  TileLayout layout_;
   const WinogradKernels& kernels_;
   std::shared_ptr<const StencilOperator> direct_;
   AxisTiles depth_;
@@ -418,7 +442,6 @@ class WinogradConv : public Operator {
   int64_t all_tiles_;
   int64_t thread_block_;
   double plane_cycles_;
-  std::vector<int64_t> point_offsets_;  // In floats.
 };
 
 }  // namespace

@@ -15,9 +15,21 @@ std::vector<TileAxis> PossibleAxes(const StencilAxis& axis) {
   if (axis.taps == 1) return {TileAxis::kOneTap};
   if (axis.taps == 5 && axis.stride == 1) return {TileAxis::kF2x5};
   if (axis.taps != 3) return {};
-  if (axis.stride == 1) return {TileAxis::kF4x3, TileAxis::kF2x3, TileAxis::kThreeTaps};
+  if (axis.stride == 1) {
+    return {TileAxis::kF6x3, TileAxis::kF4x3, TileAxis::kF2x3, TileAxis::kThreeTaps};
+  }
   if (axis.stride == 2) return {TileAxis::kF2x3Stride2, TileAxis::kThreeTaps};
   return {TileAxis::kThreeTaps};
+}
+
+// About how many times a tile multiplies the rounding errors of its products.
+double ErrorGrowth(const TileShape& shape) {
+  double growth = 1;
+  for (const TileAxis axis : shape) {
+    const int points = SizesOf(axis).points;
+    growth *= points == 8 ? 6.5 : points == 6 ? 2.6 : points == 4 ? 1.4 : 1;
+  }
+  return growth;
 }
 
 }  // namespace
@@ -25,10 +37,14 @@ std::vector<TileAxis> PossibleAxes(const StencilAxis& axis) {
 std::vector<TileShape> PossibleTiles(const ConvProblem& problem) {
   std::vector<TileShape> shapes;
   if (problem.groups > 1) return shapes;
+  const double exact_growth = ErrorGrowth({TileAxis::kF4x3, TileAxis::kF4x3, TileAxis::kF4x3});
   for (const TileAxis depth : PossibleAxes(problem.geometry.axes[0])) {
     for (const TileAxis height : PossibleAxes(problem.geometry.axes[1])) {
       for (const TileAxis width : PossibleAxes(problem.geometry.axes[2])) {
-        shapes.push_back({depth, height, width});
+        const TileShape shape = {depth, height, width};
+        if (problem.precision == Precision::kFast || ErrorGrowth(shape) <= exact_growth) {
+          shapes.push_back(shape);
+        }
       }
     }
   }

@@ -13,7 +13,7 @@ struct WinogradChoice {
   double cost;  // As DirectCost.
 };
 
-// Every tile that computes the problem, whatever it costs.
+// Every tile that computes the problem to its precision, whatever it costs.
 std::vector<TileShape> PossibleTiles(const ConvProblem& problem);
 double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape);
 
@@ -21,6 +21,6 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
 // there is one.
 std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,
                                          int max_depth = kMaxAxisOutputs,
-                                         int64_t max_points = kTileSlots);
+                                         int64_t max_points = kMaxTilePoints);
 
 }  // namespace cuboid

@@ -16,9 +16,8 @@ Eigen::MatrixXd AxisTransform(TileAxis axis) {
     return Eigen::MatrixXd{{1, 0, 0}, {0, 1, 0}, {1, 0, 1}, {0, 1, 0}, {0, 0, 1}};
   }
   // The filter as a polynomial at each point, over that point's Lagrange denominator.
-  const std::vector<double> finite =
-      points == 4 ? std::vector{0.0, 1.0, -1.0}
-                  : std::vector{0.0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
+  std::vector finite = {0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5};
+  if (points == 6) finite = {0.0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
   Eigen::MatrixXd transform = Eigen::MatrixXd::Zero(points, taps);
   for (int p = 0; p + 1 < points; ++p) {
     double denominator = 1;
@@ -31,7 +30,7 @@ Eigen::MatrixXd AxisTransform(TileAxis axis) {
 
 constexpr int kBatch = 8;
 using Batch = Eigen::Array<double, kBatch, 1>;
-using Cube = std::array<Batch, kTileSlots>;
+using Cube = std::array<Batch, kMaxTilePoints>;
 
 // Transforms the middle axis of [outer][taps][inner].
 void TransformAxis(const Eigen::MatrixXd& transform, int64_t outer, int64_t inner, const Cube& from,

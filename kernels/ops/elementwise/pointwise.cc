@@ -28,7 +28,8 @@ class PointwiseKernel : public PlanewiseOperator {
         kernels_.finish(target, {.values = VoxelsOf(arguments.inputs[0], plane, first),
                                  .count = std::min(block, voxels.end - first),
                                  .first_voxel = first,
-                                 .channels = channels});
+                                 .channels = channels,
+                                 .voxels_ahead = block});
       }
       if (target.streaming) kernels_.flush();
     });

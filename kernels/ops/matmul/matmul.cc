@@ -7,75 +7,57 @@
 
 #include "kernels/ops/elementwise/elementwise.h"
 #include "kernels/ops/loops/tiles.h"
+#include "kernels/simd/product_kernels.h"
 
 namespace cuboid {
 namespace {
 
-// A task multiplies blocks of these sizes, small enough for Eigen to pack them on the stack.
-constexpr int64_t kBlockRows = 64;
-constexpr int64_t kBlockColumns = 64;
-constexpr int64_t kBlockDepth = 256;
-constexpr int64_t kLongDepth = 16 * kBlockDepth;
+// FP32 would lose the last of very many partial products, so FP64 takes a longer sum over.
+constexpr int64_t kLongDepth = 4096;
 
 Shape BatchShape(const Shape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
 
-template <typename T>
-class MatMulKernel final : public Operator {
+// Cuts the products into blocks of results, one for each task.
+class MatMulKernel : public Operator {
  public:
-  MatMulKernel(TensorSpec output, const Shape& a, const Shape& b, bool transpose_b)
-      : Operator(std::move(output)),
-        batch_(BatchShape(this->output().shape)),
-        a_batch_(BatchShape(a)),
-        b_batch_(BatchShape(b)),
-        rows_(a[a.size() - 2]),
-        depth_(a.back()),
-        columns_(this->output().shape.back()),
-        transpose_b_(transpose_b) {}
+  MatMulKernel(const op::MatMul& node, Specs inputs)
+      : Operator(node.Output(inputs)),
+        rows_(output().shape[output().rank() - 2]),
+        depth_(inputs[0].shape.back()),
+        columns_(output().shape.back()),
+        transpose_b_(node.transpose_b),
+        batch_(BatchShape(output().shape)),
+        a_batch_(BatchShape(inputs[0].shape)),
+        b_batch_(BatchShape(inputs[1].shape)) {}
 
   int64_t Portions(Range planes) const override {
     return PortionsByElements(planes, 1 + static_cast<double>(depth_) / 2);
   }
 
-  void Run(const RunArguments& arguments) const override {
-    using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+ protected:
+  static constexpr int64_t kBlockColumns = 64;
+
+  // Calls body(a, b, c, rows, columns, thread), where the first three are whole matrices.
+  template <typename T, typename Body>
+  void ForEachBlock(const RunArguments& arguments, int64_t block_rows, const Body& body) const {
     const int64_t across = CeilDiv(columns_, kBlockColumns);
-    const int64_t blocks = across * CeilDiv(rows_, kBlockRows);
-    ParallelForPortion(arguments, ElementCount(batch_) * blocks, [&](int64_t task, int) {
+    const int64_t blocks = across * CeilDiv(rows_, block_rows);
+    ParallelForPortion(arguments, ElementCount(batch_) * blocks, [&](int64_t task, int thread) {
       const int64_t matrix = task / blocks;
-      const int64_t row = task % blocks / across * kBlockRows;
+      const int64_t row = task % blocks / across * block_rows;
       const int64_t column = task % across * kBlockColumns;
-      const int64_t height = std::min(kBlockRows, rows_ - row);
-      const int64_t width = std::min(kBlockColumns, columns_ - column);
-      Eigen::Map<Matrix> c(arguments.output.at<T>(0) + matrix * rows_ * columns_, rows_, columns_);
-      auto block = c.block(row, column, height, width);
-      block.setZero();
-      // FP32 would lose the last of very many partial products, so FP64 takes them over.
-      const bool is_long = depth_ > kLongDepth;
-      Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor, kBlockRows,
-                    kBlockColumns>
-          total;
-      if (is_long) total.setZero(height, width);
-      for (int64_t k = 0; k < depth_; k += kBlockDepth) {
-        const int64_t depth = std::min(kBlockDepth, depth_ - k);
-        const T* a = arguments.inputs[0].at<T>(0) + Index(a_batch_, matrix) * rows_ * depth_;
-        const T* b = arguments.inputs[1].at<T>(0) + Index(b_batch_, matrix) * depth_ * columns_;
-        const Eigen::Map<const Matrix> left(a, rows_, depth_);
-        if (transpose_b_) {
-          const Eigen::Map<const Matrix> right(b, columns_, depth_);
-          block.noalias() +=
-              left.block(row, k, height, depth) * right.block(column, k, width, depth).transpose();
-        } else {
-          const Eigen::Map<const Matrix> right(b, depth_, columns_);
-          block.noalias() +=
-              left.block(row, k, height, depth) * right.block(k, column, depth, width);
-        }
-        if (!is_long) continue;
-        total += block.template cast<double>();
-        block.setZero();
-      }
-      if (is_long) block = total.cast<T>();
+      body(arguments.inputs[0].at<const T>(0) + Index(a_batch_, matrix) * rows_ * depth_,
+           arguments.inputs[1].at<const T>(0) + Index(b_batch_, matrix) * depth_ * columns_,
+           arguments.output.at<T>(0) + matrix * rows_ * columns_,
+           Range{row, std::min(row + block_rows, rows_)},
+           Range{column, std::min(column + kBlockColumns, columns_)}, thread);
     });
   }
+
+  const int64_t rows_;
+  const int64_t depth_;
+  const int64_t columns_;
+  const bool transpose_b_;
 
  private:
   // Which of an operand's matrices goes into a matrix of the output.
@@ -94,10 +76,66 @@ class MatMulKernel final : public Operator {
   Shape batch_;
   Shape a_batch_;
   Shape b_batch_;
-  int64_t rows_;
-  int64_t depth_;
-  int64_t columns_;
-  bool transpose_b_;
+};
+
+class VectorMatMul final : public MatMulKernel {
+ public:
+  VectorMatMul(const Machine& machine, const op::MatMul& node, Specs inputs)
+      : MatMulKernel(node, inputs), kernels_(KernelsFor<ProductKernels>(machine.isa)) {}
+
+  int64_t ScratchBytes(int threads) const override {
+    return threads * RoundUp(kernels_.PackedFloats(depth_, kBlockColumns) * 4, kCacheLine);
+  }
+
+  void Run(const RunArguments& arguments) const override {
+    constexpr int64_t kBlockRows = 384;
+    const int64_t row_step = transpose_b_ ? 1 : columns_;
+    const int64_t column_step = transpose_b_ ? depth_ : 1;
+    ForEachBlock<float>(
+        arguments, kBlockRows,
+        [&](const float* a, const float* b, float* c, Range rows, Range columns, int thread) {
+          const PackedMatrix right = kernels_.pack(
+              {b + columns.begin * column_step, depth_, columns.size(), row_step, column_step}, 1,
+              reinterpret_cast<float*>(arguments.scratch + thread * ScratchBytes(1)));
+          kernels_.multiply({a + rows.begin * depth_, depth_}, rows.size(), right,
+                            {c + rows.begin * columns_ + columns.begin, columns_});
+        });
+  }
+
+ private:
+  const ProductKernels& kernels_;
+};
+
+// Computes in FP64, in blocks that are small enough for the stack.
+template <typename T>
+class PreciseMatMul final : public MatMulKernel {
+ public:
+  using MatMulKernel::MatMulKernel;
+
+  void Run(const RunArguments& arguments) const override {
+    using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+    constexpr int64_t kSide = kBlockColumns;
+    using Block =
+        Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor, kSide, kSide>;
+    ForEachBlock<T>(
+        arguments, kSide, [&](const T* a, const T* b, T* c, Range rows, Range columns, int) {
+          const auto part = [](const T* data, int64_t stride, Range down, Range across) -> Block {
+            return Eigen::Map<const Matrix, 0, Eigen::OuterStride<>>(
+                       data + down.begin * stride + across.begin, down.size(), across.size(),
+                       stride)
+                .template cast<double>();
+          };
+          Block total = Block::Zero(rows.size(), columns.size());
+          for (int64_t first = 0; first < depth_; first += kSide) {
+            const Range ks = {first, std::min(first + kSide, depth_)};
+            const Block right = transpose_b_ ? Block(part(b, depth_, columns, ks).transpose())
+                                             : part(b, columns_, ks, columns);
+            total.noalias() += part(a, depth_, rows, ks) * right;
+          }
+          Eigen::Map<Matrix>(c, rows_, columns_)
+              .block(rows.begin, columns.begin, rows.size(), columns.size()) = total.cast<T>();
+        });
+  }
 };
 
 }  // namespace
@@ -117,10 +155,13 @@ TensorSpec op::MatMul::Output(Specs inputs) const {
   return output;
 }
 
-OperatorPtr op::MatMul::Choose(const Target& /*target*/, Specs inputs) const {
+OperatorPtr op::MatMul::Choose(const Target& target, Specs inputs) const {
+  const int64_t depth = inputs[0].shape.back();
+  if (inputs[0].type == DataType::kFp32 && depth > 0 && depth <= kLongDepth) {
+    return std::make_shared<VectorMatMul>(target.machine, *this, inputs);
+  }
   return VisitFloatType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
-    return std::make_shared<MatMulKernel<T>>(Output(inputs), inputs[0].shape, inputs[1].shape,
-                                             transpose_b);
+    return std::make_shared<PreciseMatMul<T>>(*this, inputs);
   });
 }
 

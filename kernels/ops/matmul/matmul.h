@@ -1,4 +1,4 @@
-// Matrix products, for the dense layers at the end of a network.
+// Matrix products in general. Compile turns most into a Dense or an Attention node.
 #pragma once
 
 #include "kernels/base/tensor.h"

@@ -4,9 +4,27 @@
 #include <memory>
 
 #include "kernels/ops/loops/along_axis.h"
+#include "kernels/simd/row_kernels.h"
 
 namespace cuboid {
 namespace {
+
+// For FP32 lines whose elements abut.
+class RowSoftmax final : public AlongAxisOperator {
+ public:
+  RowSoftmax(const Machine& machine, const TensorSpec& input, int axis)
+      : AlongAxisOperator(input, axis, input.type, input.shape.at(axis)),
+        kernels_(KernelsFor<RowKernels>(machine.isa)) {}
+
+  void Run(const RunArguments& arguments) const override {
+    ForEachBundle<float, float>(arguments, [&](const float* input, float* output, int64_t) {
+      kernels_.scale(output, length(), kernels_.exponentiate(input, {}, length(), output));
+    });
+  }
+
+ private:
+  const RowKernels& kernels_;
+};
 
 template <typename T>
 class SoftmaxKernel final : public AlongAxisOperator {
@@ -15,15 +33,9 @@ class SoftmaxKernel final : public AlongAxisOperator {
       : AlongAxisOperator(input, axis, input.type, input.shape.at(axis)) {}
 
   void Run(const RunArguments& arguments) const override {
-    if (stride() == 1) {
-      ForEachBlock<T, T>(arguments, [&](const T* input, T* output, int64_t rows, int64_t) {
-        ContiguousLines(input, output, rows);
-      });
-    } else {
-      ForEachBundle<T, T>(arguments, [&](const T* input, T* output, int64_t lines) {
-        InterleavedLines(input, output, lines);
-      });
-    }
+    ForEachBundle<T, T>(arguments, [&](const T* input, T* output, int64_t lines) {
+      InterleavedLines(input, output, lines);
+    });
   }
 
  private:
@@ -38,20 +50,6 @@ class SoftmaxKernel final : public AlongAxisOperator {
       Eigen::Map<Vector> part(values + begin, std::min(kMaxLines, count - begin));
       const Bundle<T> powers = part.exp();
       part = powers;
-    }
-  }
-
-  // Lines are often a few channels, so the exponentials of all of them are taken in one sweep.
-  void ContiguousLines(const T* input, T* output, int64_t lines) const {
-    for (int64_t start = 0; start < lines * length(); start += length()) {
-      const Eigen::Map<const Vector> line(input + start, length());
-      Eigen::Map<Vector>(output + start, length()) = line - line.maxCoeff();
-    }
-    Exponentiate(output, lines * length());
-    for (int64_t start = 0; start < lines * length(); start += length()) {
-      double sum = 0;
-      for (int64_t i = 0; i < length(); ++i) sum += output[start + i];
-      Eigen::Map<Vector>(output + start, length()) *= static_cast<T>(1 / sum);
     }
   }
 
@@ -82,7 +80,11 @@ TensorSpec op::Softmax::Output(Specs inputs) const {
   return inputs[0];
 }
 
-OperatorPtr op::Softmax::Choose(const Target& /*target*/, Specs inputs) const {
+OperatorPtr op::Softmax::Choose(const Target& target, Specs inputs) const {
+  if (inputs[0].type == DataType::kFp32 &&
+      ElementCount(std::span(inputs[0].shape).subspan(axis + 1)) == 1) {
+    return std::make_shared<RowSoftmax>(target.machine, inputs[0], axis);
+  }
   return VisitFloatType(inputs[0].type, [&]<typename T>(std::type_identity<T>) -> OperatorPtr {
     return std::make_shared<SoftmaxKernel<T>>(inputs[0], axis);
   });

@@ -27,8 +27,9 @@ Padding ReadPadding(const ParameterReader& parameters, std::string_view usual) {
 
 Graph Conv(const CheckedRequest& checked, bool transposed) {
   using Algorithm = ConvOptions::Algorithm;
-  std::vector<std::string_view> known = {"strides",     "dilations",     "padding",    "groups",
-                                         "data_format", "filter_format", "activation", "algorithm"};
+  std::vector<std::string_view> known = {"strides",    "dilations",   "padding",
+                                         "groups",     "data_format", "filter_format",
+                                         "activation", "algorithm",   "precision"};
   if (transposed) known.emplace_back("output_padding");
   const ParameterReader parameters = checked.Read(known);
 
@@ -51,7 +52,9 @@ Graph Conv(const CheckedRequest& checked, bool transposed) {
 
   std::optional<ConstTensorView> bias;
   if (const std::optional<TensorSpec> spec = checked.Find("bias")) bias = {*spec};
-  return ConvGraph(checked.machine, checked.Input(), {checked.Input("filter")}, bias, layer);
+  Graph graph = ConvGraph(checked.machine, checked.Input(), {checked.Input("filter")}, bias, layer);
+  graph.UsePrecision(ReadPrecision(parameters));
+  return graph;
 }
 
 Graph Pool(const CheckedRequest& checked, PoolOptions::Kind kind) {

@@ -7,6 +7,7 @@
 #include "kernels/base/status.h"
 #include "kernels/ops/elementwise/cast.h"
 #include "kernels/ops/index/permute.h"
+#include "kernels/ops/index/reshaped_steps.h"
 #include "kernels/ops/loops/tiles.h"
 
 namespace cuboid::importer {
@@ -23,6 +24,22 @@ AxisOrder LongAxes(const Shape& shape, AxisOrder order) {
 // Axes of length 1 may go anywhere without moving an element.
 bool SameSequence(const Shape& shape, const AxisOrder& a, const AxisOrder& b) {
   return LongAxes(shape, a) == LongAxes(shape, b);
+}
+
+// The order of the value's own axes in memory, if its reshape only split axes or merged neighbours
+// there, as flattening a volume into tokens does.
+std::optional<AxisOrder> OrderAsReshaped(const Value& value) {
+  if (ElementCount(value.shape) == 0) return std::nullopt;
+  const Shape stored_steps = DenseStrides(Permute(value.base, value.order));
+  const std::optional<Shape> steps =
+      ReshapedSteps(value.base, Permute(stored_steps, InverseOrder(value.order)), value.shape);
+  if (!steps) return std::nullopt;
+  AxisOrder order = IdentityOrder(value.shape.size());
+  const AxisOrder places = LongAxes(value.shape, order);
+  AxisOrder sorted = places;
+  std::ranges::sort(sorted, std::greater(), [&](int axis) { return (*steps)[axis]; });
+  for (size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
+  return order;
 }
 
 // From what broadcasts to [N, D, H, W], to what broadcasts to [N, 1, D, H, W].
@@ -47,9 +64,13 @@ AxisOrder ChannelsLast(int rank) {
 
 Shape VolumeShape(const Shape& shape) { return Permute(FilterShape(shape), ChannelsLast(5)); }
 
+AxisOrder VolumeAxes(int rank) {
+  return rank == 5 ? AxisOrder{0, 1, 2} : rank == 4 ? AxisOrder{0, 2} : AxisOrder{2};
+}
+
 Shape FilterShape(Shape shape) {
   if (HasSpatialAxes(static_cast<int>(shape.size()))) {
-    shape.insert(shape.begin() + 2, 5 - shape.size(), 1);
+    shape.insert(shape.end() - 1, 5 - shape.size(), 1);
   }
   return shape;
 }
@@ -114,7 +135,7 @@ Value Builder::Wrap(ValueId id, const AxisOrder& order) const {
 Value Builder::WrapVolume(ValueId id, int rank) const {
   const Value volume = Wrap(id, ChannelsLast(5));
   Shape shape = volume.shape;
-  shape.erase(shape.begin() + 2, shape.begin() + 2 + (5 - rank));
+  shape.erase(shape.end() - 1 - (5 - rank), shape.end() - 1);
   return {volume.type, shape, id, shape, ChannelsLast(rank)};
 }
 
@@ -136,9 +157,12 @@ ValueId Builder::Reorder(ValueId id, const Shape& shape, const AxisOrder& from,
 Value Builder::Settled(const Value& value) {
   Value result = value;
   if (value.shape != value.base) {
-    result.id = Reorder(value.id, value.base, value.order, IdentityOrder(value.base.size()));
+    const std::optional<AxisOrder> order = OrderAsReshaped(value);
+    if (!order) {
+      result.id = Reorder(value.id, value.base, value.order, IdentityOrder(value.base.size()));
+    }
     result.base = value.shape;
-    result.order = IdentityOrder(value.shape.size());
+    result.order = order.value_or(IdentityOrder(value.shape.size()));
   }
   if (value.rank() == 5 && SameSequence(result.shape, result.order, ChannelsLast(5))) {
     result.order = ChannelsLast(5);
@@ -191,9 +215,11 @@ Value Builder::Remap(const Value& value, const std::vector<AxisMap>& maps,
   const Value settled = Settled(value);
   std::vector<AxisMap> stored;
   for (const int axis : settled.order) stored.push_back(maps[axis]);
-  const ValueId id = Arranged(settled, settled.order);
-  return Wrap(graph_.Add(op::Remap{std::move(stored), {fill.begin(), fill.end()}}, {id}),
-              settled.order);
+  const bool is_image = IsImage(settled);
+  if (is_image) stored.insert(stored.begin() + kImageGap, AxisMap{1});
+  const ValueId id = graph_.Add(op::Remap{std::move(stored), {fill.begin(), fill.end()}},
+                                {is_image ? Volume(settled) : Arranged(settled, settled.order)});
+  return is_image ? WrapVolume(id, value.rank()) : Wrap(id, settled.order);
 }
 
 Value Builder::Expand(const Value& value, const Shape& shape) {
@@ -235,12 +261,16 @@ Value Builder::Apply(Function function, const std::vector<Value>& operands) {
   if (lift) std::transform(lifted.begin(), lifted.end(), lifted.begin(), WithChannelAxis);
   const int rank = lift ? 5 : static_cast<int>(shape.size());
   const AxisOrder order = LeadingOrder(lifted, rank);
+  const bool is_image = rank == 4 && order == ChannelsLast(4) &&
+                        std::ranges::any_of(lifted, [&](const Value& x) { return IsImage(x); });
+  const auto wrap = [&](ValueId id) { return is_image ? WrapVolume(id, rank) : Wrap(id, order); };
   std::vector<ValueId> ids;
   for (const Value& operand : lifted) {
-    const Value arranged = Wrap(Arranged(Align(operand, rank), order), order);
+    const Value aligned = Align(operand, rank);
+    const Value arranged = wrap(is_image ? Volume(aligned) : Arranged(aligned, order));
     ids.push_back(Cast(arranged, ComputeType(type)).id);
   }
-  return Reshape(Cast(Wrap(graph_.Add(op::Elementwise{function}, ids), order), type), shape);
+  return Reshape(Cast(wrap(graph_.Add(op::Elementwise{function}, ids)), type), shape);
 }
 
 }  // namespace cuboid::importer

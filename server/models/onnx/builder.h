@@ -40,7 +40,10 @@ void RequireRank(const Shape& shape);
 inline bool HasSpatialAxes(int rank) { return rank >= 3 && rank <= 5; }
 // Moves axis 1 to the end.
 AxisOrder ChannelsLast(int rank);
-// [N, D, H, W, C] for [N, C, ...], where the missing spatial axes come first and have length 1.
+// Which of a volume's three spatial axes a tensor of this rank has. An image's rows are planes,
+// so that a 2-D network streams as a 3-D one does.
+AxisOrder VolumeAxes(int rank);
+// [N, D, H, W, C] for [N, C, ...], where the missing spatial axes have length 1.
 Shape VolumeShape(const Shape& shape);
 // [O, I, D, H, W] in the same way. Other ranks stay as they are.
 Shape FilterShape(Shape shape);
@@ -91,6 +94,10 @@ class Builder {
   Value AlongAxis(const Value& value, Attributes attributes) {
     const Value settled = Settled(value);
     attributes.axis = settled.StoredAxis(attributes.axis);
+    if (IsImage(settled)) {
+      if (attributes.axis >= kImageGap) ++attributes.axis;
+      return WrapVolume(graph_.Add(std::move(attributes), {Volume(settled)}), settled.rank());
+    }
     return Wrap(graph_.Add(std::move(attributes), {Arranged(settled, settled.order)}),
                 settled.order);
   }
@@ -99,6 +106,11 @@ class Builder {
   AxisOrder LeadingOrder(const std::vector<Value>& operands, int rank);
 
  private:
+  // The axis of [N, D, H, W, C] that an image lacks.
+  static constexpr int kImageGap = 2;
+
+  // Such a value stays a volume in every node, or it would lose its planes.
+  bool IsImage(const Value& settled) const { return settled.rank() == 4 && IsVolume(settled); }
   ValueId Reorder(ValueId id, const Shape& shape, const AxisOrder& from, const AxisOrder& to);
 
   Graph& graph_;

@@ -37,6 +37,9 @@ const NetworkPort& FindPort(const std::vector<NetworkPort>& ports, const std::st
 }
 
 std::string FixedSizeAdvice(const Shape& given, const Shape& fitting, bool channels_last) {
+  if (given.size() == 5 && fitting.size() == 4) {
+    return "; to run it on a volume's slices, set the parameter slice_axis to 0, 1 or 2";
+  }
   if (given.size() != fitting.size() || given.size() < 3) return "";
   const size_t channels = channels_last ? given.size() - 1 : 1;
   if (given[channels] != fitting[channels]) return "";

@@ -50,15 +50,22 @@ class OnnxModel final : public Model {
   int64_t resident_bytes() const override { return network_.bytes; }
 
   Graph GraphFor(const PlanRequest& request, const Team& team) const override {
-    const ParameterReader parameters(request.parameters, description_.name,
-                                     {"argmax", "window", "overlap", "blend", "window_rule",
-                                      "mirror", "mirror_axes", "algorithm"});
+    const ParameterReader parameters(
+        request.parameters, description_.name,
+        {"argmax", "window", "overlap", "blend", "window_rule", "mirror", "mirror_axes",
+         "algorithm", "precision", "slice_axis"});
     const bool argmax = parameters.Flag("argmax").value_or(false);
     Graph graph = EmptyGraph(team);
+    graph.UsePrecision(ReadPrecision(parameters));
     if (parameters.Choice<bool>("algorithm", {{"auto", false}, {"direct", true}}).value_or(false)) {
       graph.UseDirectConvolution();
     }
-    if (const auto windows = importer::ReadWindows(parameters)) {
+    std::optional<SlidingWindowOptions> windows = importer::ReadWindows(parameters);
+    if (parameters.Has("slice_axis")) {
+      Require(request.inputs.size() == 1, "the parameter slice_axis needs a request of one input");
+      windows = importer::ReadSlices(parameters, network_, request.inputs[0]);
+    }
+    if (windows) {
       importer::LowerInWindows(network_, request, *windows, argmax, graph);
     } else {
       importer::Lower(network_, request.inputs, request.outputs, argmax, graph);

@@ -83,6 +83,25 @@ std::optional<SlidingWindowOptions> ReadWindows(const ParameterReader& parameter
   return options;
 }
 
+SlidingWindowOptions ReadSlices(const ParameterReader& parameters, const Network& network,
+                                const RequestInput& volume) {
+  const int64_t axis = parameters.Integer("slice_axis").value_or(-1);
+  if (axis < 0 || axis > 2) parameters.Refuse("slice_axis", "0, 1 or 2");
+  if (parameters.Has("window")) parameters.Refuse("slice_axis", "left out where window is given");
+  const auto port = std::ranges::find(network.inputs, volume.name, &NetworkPort::name);
+  if (port == network.inputs.end() || !port->shape || port->shape->size() != 4 ||
+      volume.spec.rank() != 5) {
+    parameters.Refuse("slice_axis", "left out unless a 2-D network is given a volume of rank 5");
+  }
+  const Shape shape = Permute(volume.spec.shape, ToChannelsLast(network, volume.name, 5));
+  SlidingWindowOptions options = {{shape[1], shape[2], shape[3]}};
+  options.window[axis] = 1;
+  // The network sees the two axes after the first of length 1.
+  Require(std::ranges::find(options.window, 1) == options.window.begin() + axis,
+          "the slices across slice_axis ", axis, " are only one voxel wide");
+  return options;
+}
+
 void LowerForWindow(const Network& network, const std::string& input, int64_t channels,
                     const Axes3& window, const std::vector<std::string>& outputs,
                     bool must_be_scores, Graph& graph) {

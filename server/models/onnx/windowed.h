@@ -17,6 +17,10 @@ namespace cuboid::importer {
 // Nothing without the parameter `window`. Refuses the other window parameters then.
 std::optional<SlidingWindowOptions> ReadWindows(const ParameterReader& parameters);
 
+// For the parameter `slice_axis`: windows that are each one whole slice of the volume.
+SlidingWindowOptions ReadSlices(const ParameterReader& parameters, const Network& network,
+                                const RequestInput& volume);
+
 // Adds the network to an empty graph as AddSlidingWindows takes it, with channels-last ports of
 // rank 5. A 2-D network sees the slice across the first axis whose window is 1. With
 // `must_be_scores`, refuses outputs that argmax makes no sense for.

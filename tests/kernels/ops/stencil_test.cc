@@ -17,6 +17,8 @@
 namespace cuboid::testing {
 namespace {
 
+constexpr double kFastTolerance = 1e-2;
+
 struct ConvCase {
   Tensor input;
   Tensor filter;
@@ -140,14 +142,14 @@ TEST(Conv, TakesTheOtherFloatTypes) {
 
 // Runs one algorithm, whether or not the planner would pick it.
 void ExpectRightWith(const ConvCase& problem, const std::vector<double>& expected, Isa isa,
-                     int threads, const OperatorPtr& op) {
+                     int threads, const OperatorPtr& op, double tolerance = kFp32Tolerance) {
   const Team team = {threads};
   const Buffer scratch(op->ScratchBytes(threads));
   const Buffer packed(op->packing().value().bytes);
   op->Pack(team, problem.filter.data(), packed.data());
   Tensor output(op->output());
   std::memset(output.data(), 0xff, output.spec().bytes());
-  const std::array inputs = {DensePlanes(problem.input)};
+  const std::array inputs = {DensePlanes(problem.input), DensePlanes(problem.filter)};
   RunArguments arguments = {.team = team,
                             .inputs = inputs,
                             .output = DensePlanes(output),
@@ -160,7 +162,7 @@ void ExpectRightWith(const ConvCase& problem, const std::vector<double>& expecte
     arguments.planes = {arguments.planes.end, op->SlabEnd(arguments.planes.end, 8)};
     op->Run(arguments);
   }
-  EXPECT_LE(RelativeError(output, expected), kFp32Tolerance)
+  EXPECT_LE(RelativeError(output, expected), tolerance)
       << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
 }
 
@@ -184,15 +186,17 @@ TEST(Conv, EveryWinogradTileMatchesTheReference) {
     if (i % 2 == 0)
       problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
     const std::vector<double> expected = problem.Expected();
-    const ConvProblem checked =
-        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    ConvProblem checked = ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const bool is_fast = i % 3 == 0;
+    if (is_fast) checked.precision = Precision::kFast;
     const std::vector<TileShape> tiles = PossibleTiles(checked);
     for (const Isa isa : SupportedIsas()) {
       for (const int threads : {1, 2}) {
         const TileShape& tile =
             tiles.at(threads == 1 ? 0 : Between(random, 0, std::ssize(tiles) - 1));
         ExpectRightWith(problem, expected, isa, threads,
-                        PlanWinograd(Machine::Host(isa), checked, tile));
+                        PlanWinograd(Machine::Host(isa), checked, tile),
+                        is_fast ? kFastTolerance : kFp32Tolerance);
       }
     }
   }
@@ -209,6 +213,30 @@ TEST(Conv, WinogradAsATeamMatchesTheReference) {
     const OperatorPtr op = PlanWinograd({.isa = isa, .l3_bytes = 1024}, checked,
                                         {TileAxis::kF2x3, TileAxis::kF2x3, TileAxis::kF4x3});
     ExpectRightWith(problem, expected, isa, 2, op);
+  }
+}
+
+TEST(Conv, WinogradWithManyChannelsMatchesTheReference) {
+  Random random(12);
+  ConvCase problem =
+      MakeCase(random, DataType::kFp32, {1, 12, 1, 17, 261}, {3, 1, 3, 261, 203}, {});
+  problem.input.values<float>()[5000] = NAN;
+  ExpectRightOnEveryIsa(problem, kFp32Tolerance);
+}
+
+TEST(Conv, TheLargestWinogradTileMatchesTheReference) {
+  Random random(11);
+  const ConvCase problem =
+      MakeCase(random, DataType::kFp32, {1, 13, 16, 27, 19}, {3, 3, 3, 19, 21}, {});
+  const ConvProblem checked = ConvProblem::Check(problem.input.spec(), problem.filter.spec(), {});
+  const std::vector<double> expected = problem.Expected();
+  const TileShape tile = {TileAxis::kF6x3, TileAxis::kF6x3, TileAxis::kF6x3};
+  EXPECT_EQ(std::ranges::count(PossibleTiles(checked), tile), 0) << "too coarse to be exact";
+  for (const Isa isa : SupportedIsas()) {
+    for (const int64_t cache : {int64_t{1} << 10, int64_t{1} << 30}) {
+      ExpectRightWith(problem, expected, isa, 2,
+                      PlanWinograd({.isa = isa, .l3_bytes = cache}, checked, tile), 2e-4);
+    }
   }
 }
 

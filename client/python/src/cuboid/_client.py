@@ -341,7 +341,7 @@ class Client:
         arrays = {key: as_float(as_array(each), types.get(key, "")) for key, each in inputs.items()}
         if model is None:
             return arrays, fit_operator(name, arrays, parameters)
-        return arrays, fit_model(arrays, model.inputs, model.channels_last)
+        return arrays, fit_model(arrays, model.inputs, model.channels_last, parameters)
 
     def _open(
         self,

@@ -63,13 +63,18 @@ def working_type(x: Array) -> str:
 
 
 def fit_model(
-    inputs: dict[str, Array], declared: Sequence[TensorInfo], channels_last: bool
+    inputs: dict[str, Array],
+    declared: Sequence[TensorInfo],
+    channels_last: bool,
+    parameters: Mapping[str, Any],
 ) -> tuple[int, ...]:
     """Completes a model's volumes in place, and says which axes the first of them was given."""
     missing = {3: (0, 4 if channels_last else 1), 4: (0,)}
+    # With either of these, a 2-D network takes a volume.
+    sliced = any(parameters.get(name) is not None for name in ("slice_axis", "window"))
     added = []
     for each in declared:
-        if len(each.shape) == 5 and each.name in inputs:
+        if len(each.shape) in ((4, 5) if sliced else (5,)) and each.name in inputs:
             added.append(missing.get(len(inputs[each.name].shape), ()))
             inputs[each.name] = _WithAxes(as_array(inputs[each.name]), added[-1])
     return added[0] if added else ()

@@ -1,4 +1,4 @@
-// Convolution and pooling. With one or two spatial axes they get leading ones of length 1.
+// Convolution and pooling. With one or two spatial axes they get others of length 1.
 #include <algorithm>
 
 #include "kernels/graph/layers.h"
@@ -20,7 +20,8 @@ Axes3 SpatialAxes(const BoundNode& call, std::string_view name, int64_t neutral,
   Require(std::ssize(values) == count * parts, "the attribute '", name, "' is ", values,
           ", but must have ", count * parts, " values");
   Axes3 axes = {neutral, neutral, neutral};
-  std::copy_n(values.begin() + part * count, count, axes.end() - count);
+  auto value = values.begin() + part * count;
+  for (const int axis : VolumeAxes(call[0].rank())) axes[axis] = *value++;
   return axes;
 }
 

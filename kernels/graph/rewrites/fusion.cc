@@ -1,10 +1,12 @@
-#include "kernels/graph/fusion.h"
+#include "kernels/graph/rewrites/fusion.h"
 
 #include <optional>
 #include <utility>
 
 #include "kernels/ops/conv/conv.h"
 #include "kernels/ops/elementwise/pointwise.h"
+#include "kernels/ops/matmul/dense.h"
+#include "kernels/ops/normalize/layer_norm.h"
 #include "kernels/ops/pool/pool.h"
 
 namespace cuboid {
@@ -24,15 +26,18 @@ bool CanFollow(const Epilogue& first, const Epilogue& second) {
   return !first.residual || (!second.scale && !second.residual);
 }
 
+bool SumsProducts(const Node& node) { return node.Is<op::Conv>() || node.Is<op::Dense>(); }
+
 // The kinds whose kernels all apply an epilogue.
 bool TakesEpilogue(const Node& node) {
   return node.spec.type == DataType::kFp32 &&
-         (node.Is<op::Conv>() || node.Is<op::Pool>() || node.Is<op::Pointwise>());
+         (SumsProducts(node) || node.Is<op::Pool>() || node.Is<op::LayerNorm>() ||
+          node.Is<op::Pointwise>());
 }
 
 class PointwiseFusion {
  public:
-  explicit PointwiseFusion(const Graph& graph) : result_(graph.machine(), graph.team()) {
+  explicit PointwiseFusion(const Graph& graph) : result_(graph.WithoutNodes()) {
     const std::vector<int> uses = CountUses(graph);
     std::vector<ValueId> renamed(uses.size());
     for (size_t id = 0; id < uses.size(); ++id) {
@@ -71,7 +76,7 @@ class PointwiseFusion {
     const bool composes = first.scale || first.shift;
     // (x - m) * s is exactly zero where x is m, and x * s - m * s is not. After a convolution or a
     // normalisation, x is rounded as much as that already.
-    const bool is_rounded = node.Is<op::Conv>() || Normalises(first);
+    const bool is_rounded = SumsProducts(node) || node.Is<op::LayerNorm>() || Normalises(first);
     if (first.shift && (next.scale || next.shift) && !is_rounded) return false;
     return CanFollow(first, next) &&
            (!composes || (is_one_row(next.scale) && is_one_row(next.shift)));

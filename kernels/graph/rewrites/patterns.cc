@@ -1,0 +1,100 @@
+#include "kernels/graph/rewrites/patterns.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/graph/rewrites/rules.h"
+#include "kernels/ops/elementwise/pointwise.h"
+
+namespace cuboid {
+namespace {
+
+using rewrites::Replacement;
+
+// However much memory there is, larger tables take too long to work out.
+constexpr int64_t kMaxTableBytes = int64_t{64} << 20;
+
+struct Match {
+  bool is_needed = false;
+  std::optional<Replacement> replacement;
+};
+
+std::optional<Replacement> FirstRuleThatFits(const Graph& graph, ValueId id, int64_t room) {
+  using namespace rewrites;
+  if (graph.spec(id).elements() == 0) return std::nullopt;
+  for (Rule* rule :
+       {MatchAttention, MatchDense, MatchLayerNorm, MatchGelu, MatchEpilogue, MatchMoves}) {
+    if (auto found = rule(graph, id, std::min(room, kMaxTableBytes))) return found;
+  }
+  return std::nullopt;
+}
+
+// From the outputs backwards, so that the largest pattern wins and its inside is never looked at.
+std::vector<Match> FindPatterns(const Graph& graph) {
+  std::vector<Match> matches(graph.nodes().size());
+  for (const GraphPort& port : graph.inputs()) matches[port.value].is_needed = true;
+  for (const GraphPort& port : graph.outputs()) matches[port.value].is_needed = true;
+  int64_t room = graph.folding_room() / 2;
+  for (auto id = static_cast<ValueId>(matches.size()); id-- > 0;) {
+    if (!matches[id].is_needed) continue;
+    graph.team().CheckCancelled();
+    const std::optional<Replacement>& found = matches[id].replacement =
+        FirstRuleThatFits(graph, id, room);
+    if (!found) {
+      for (const ValueId operand : graph.nodes()[id].Operands()) matches[operand].is_needed = true;
+      continue;
+    }
+    found->epilogue.ForEach([&](ValueId operand, bool) { matches[operand].is_needed = true; });
+    for (const auto& input : found->inputs) {
+      if (const auto* table = std::get_if<ConstantPtr>(&input)) {
+        room -= (*table)->spec().bytes();
+      } else {
+        matches[std::get<ValueId>(input)].is_needed = true;
+      }
+    }
+  }
+  return matches;
+}
+
+ValueId AddReplacement(Graph& graph, const Replacement& replacement,
+                       const std::vector<ValueId>& renamed) {
+  std::vector<ValueId> inputs;
+  for (const auto& input : replacement.inputs) {
+    const auto* table = std::get_if<ConstantPtr>(&input);
+    inputs.push_back(table ? graph.AddEvaluated(*table) : renamed[std::get<ValueId>(input)]);
+  }
+  if (!replacement.what.As<op::Pointwise>()) return graph.Add(replacement.what, inputs);
+  const Shape shape = graph.spec(inputs[0]).shape;
+  return graph.AddPointwise(inputs[0], replacement.epilogue.Map([&](ValueId value,
+                                                                    bool per_channel) {
+    return graph.AddReshape(renamed[value], per_channel ? Shape{1, ChannelCount(shape)} : shape);
+  }));
+}
+
+}  // namespace
+
+Graph ReplacePatterns(const Graph& graph) {
+  const std::vector<Match> matches = FindPatterns(graph);
+  Graph result = graph.WithoutNodes();
+  std::vector<ValueId> renamed(matches.size());
+  for (size_t id = 0; id < matches.size(); ++id) {
+    if (!matches[id].is_needed) continue;
+    Node node = graph.nodes()[id];
+    if (const std::optional<Replacement>& replacement = matches[id].replacement) {
+      result.NameNextNodes(node.name);
+      renamed[id] =
+          result.AddReshape(AddReplacement(result, *replacement, renamed), node.spec.shape);
+      continue;
+    }
+    for (ValueId& input : node.inputs) input = renamed[input];
+    node.epilogue = node.epilogue.Map([&](ValueId value, bool) { return renamed[value]; });
+    renamed[id] = result.Append(std::move(node));
+  }
+  result.mutable_inputs() = graph.inputs();
+  result.mutable_outputs() = graph.outputs();
+  for (GraphPort& port : result.mutable_inputs()) port.value = renamed[port.value];
+  for (GraphPort& port : result.mutable_outputs()) port.value = renamed[port.value];
+  return result;
+}
+
+}  // namespace cuboid

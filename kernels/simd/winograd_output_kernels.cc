@@ -1,0 +1,100 @@
+// Winograd's output transform: in place along the depth and the height, and then along the width
+// into registers, where each row of the tile gets its epilogue.
+#include "kernels/simd/tile_epilogue.h"
+#include "kernels/simd/winograd_stages.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cuboid::HWY_NAMESPACE {
+namespace {
+
+// Transforms `lines` neighbouring lines, whose points lie at `offsets`.
+template <TileAxis kAxis>
+struct OutputInPlace {
+  static void Run(int lines, const int64_t* offsets, float* first) {
+    float* at[kPoints<kAxis>];
+    CUBOID_UNROLL for (int p = 0; p < kPoints<kAxis>; ++p) at[p] = first + offsets[p];
+    for (int64_t i = 0; i < int64_t{lines} * kLanes; i += kLanes) {
+      Line x;
+      CUBOID_UNROLL for (int p = 0; p < kPoints<kAxis>; ++p) x[p] = LoadVector(at[p] + i);
+      TransformOutputLine<kAxis>(x);
+      CUBOID_UNROLL for (int p = 0; p < kOutputs<kAxis>; ++p) StoreVector(x[p], at[p] + i);
+    }
+  }
+};
+
+// The rows of one slice, for kVectors vectors of channels. Returns whether the results are finite.
+template <TileAxis kAxis, int kVectors>
+struct FinishRows {
+  static bool Run(const float* points, int64_t vector_stride, Range channels,
+                  const TileTarget& target, std::span<const TileTarget::Row> rows) {
+    constexpr int kColumns = kOutputs<kAxis>;
+    Vector poison = Zeros();
+    for (const TileTarget::Row& row : rows) {
+      if (!row.plane) break;
+      Vector sum[kColumns][kVectors];
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Line x;
+        CUBOID_UNROLL for (int64_t w = 0; w < kPoints<kAxis>; ++w) {
+          x[w] = LoadVector(points + v * vector_stride + w * kLanes);
+        }
+        TransformOutputLine<kAxis>(x);
+        CUBOID_UNROLL for (int w = 0; w < kColumns; ++w) sum[w][v] = x[w];
+        // Every point reaches the first output or the last.
+        poison = hn::MulAdd(x[0] + x[kColumns - 1], Zeros(), poison);
+      }
+      points += int64_t{kPoints<kAxis>} * kLanes;
+      int64_t voxels[kColumns];
+      CUBOID_UNROLL for (int w = 0; w < kColumns; ++w) {
+        voxels[w] = row.first_voxel + target.first_column + w * target.column_step;
+      }
+      if (target.columns == kColumns && FinishesInRegisters(*row.plane)) {
+        FinishInRegisters(*row.plane, voxels, channels, sum);
+      } else {
+        FinishInMemory(*row.plane, voxels, target.columns, channels, sum);
+      }
+    }
+    return !IsPoisoned(poison);
+  }
+};
+
+// Two vectors make a cache line or more, as streaming stores need.
+template <TileAxis kAxis>
+using FinishPairs = FinishRows<kAxis, 2>;
+template <TileAxis kAxis>
+using FinishSingles = FinishRows<kAxis, 1>;
+
+}  // namespace
+
+bool TransformOutput(const TileLayout& layout, float* points, int64_t vector_stride,
+                     int64_t channels, const TileTarget& target) {
+  const Slices slices(layout, vector_stride);
+  int64_t row_offsets[kMaxAxisPoints];
+  for (int64_t h = 0; h < kMaxAxisPoints; ++h) row_offsets[h] = h * layout.width * kLanes;
+  const auto along_depth = PassFor<OutputInPlace>(layout.shape[0]);
+  const auto along_height = PassFor<OutputInPlace>(layout.shape[1]);
+  const size_t depth = SizesOf(layout.shape[0]).outputs;
+  const size_t height = SizesOf(layout.shape[1]).outputs;
+  constexpr int64_t kPair = int64_t{2} * kLanes;
+  for (int64_t first = 0; first < channels; first += kPair, points += 2 * vector_stride) {
+    const Range pair = {first, std::min(first + kPair, channels)};
+    const int64_t vectors = CeilDiv(pair.size(), kLanes);
+    const auto finish = vectors == 2 ? PassFor<FinishPairs>(layout.shape[2])
+                                     : PassFor<FinishSingles>(layout.shape[2]);
+    for (int64_t v = 0; v < vectors && layout.depth > 1; ++v) {
+      along_depth(layout.height * layout.width, slices.offsets, points + v * vector_stride);
+    }
+    for (size_t d = 0; d < depth && target.rows[d * height].plane; ++d) {
+      float* slice = points + slices.offsets[d];
+      for (int64_t v = 0; v < vectors && layout.height > 1; ++v) {
+        along_height(layout.width, row_offsets, slice + v * vector_stride);
+      }
+      if (!finish(slice, vector_stride, pair, target, {&target.rows[d * height], height})) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+}  // namespace cuboid::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,249 @@
+"""Groups of nodes that become one tuned node, and near misses that must not.
+
+Each case is compared with ONNX Runtime on every instruction set. The profile tells what ran.
+"""
+
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import cuboid
+from onnx_graphs import Net, assert_matches, onnx_runtime
+
+CASES = {}
+
+
+def case(has="", lacks=""):
+    """Registers a function that builds a net, with kinds of node that must and must not run."""
+
+    def register(build):
+        CASES[build.__name__] = (build, set(has.split()), set(lacks.split()))
+        return build
+
+    return register
+
+
+def linear(n, x, inputs, outputs):
+    return n.Add(n.MatMul(x, n.normal(inputs, outputs) / inputs**0.5), n.normal(outputs))
+
+
+def heads(n, x, batch, tokens, count, size):
+    """Q, K and V as [batch, heads, tokens, size], cut from one product."""
+    joined = n.Reshape(
+        linear(n, x, count * size, 3 * count * size), [batch, tokens, 3, count, size]
+    )
+    stacked = n.Transpose(joined, perm=[2, 0, 3, 1, 4])
+    return [n.Gather(stacked, np.array(i), axis=0) for i in range(3)]
+
+
+def swapped(n, k):
+    return n.Transpose(k, perm=[0, 1, 3, 2])
+
+
+def gelu_of(n, x):
+    return n.Mul(n.Mul(x, n.Add(n.Erf(n.Div(x, 2**0.5)), 1.0)), 0.5)
+
+
+@case("Dense", "MatMul Elementwise Pointwise")
+def perceptron_with_a_residual(n):
+    x = n.volume(2, 53, 45)
+    return [n.Add(linear(n, gelu_of(n, linear(n, x, 45, 203)), 203, 45), x)]
+
+
+@case("Dense", "MatMul")
+def gemm_with_transposed_weights(n):
+    return [n.Gemm(n.volume(1, 1500), n.normal(3, 1500), n.normal(3), transB=1)]
+
+
+@case("MatMul", "Dense")
+def product_of_two_inputs(n):
+    a, b = n.volume(3, 1, 401, 257), n.volume(2, 257, 77)
+    return [n.MatMul(a, b), n.Gemm(n.volume(5, 9), n.volume(19, 9), transB=1)]
+
+
+@case("", "Elementwise Pointwise")
+def gelu_after_a_convolution(n):
+    x = n.conv(n.volume(1, 3, 5, 6, 19), 3, 21)
+    y = n.conv(gelu_of(n, x), 21, 20, (1, 1, 1))
+    return [n.Mul(y, n.Mul(0.5, n.Add(n.Erf(n.Mul(y, 0.5**0.5)), 1.0)))]
+
+
+@case("", "Elementwise")
+def gelu_by_tanh(n):
+    x = n.input(4 * n.normal(7, 33))
+    inner = n.Mul(n.Add(x, n.Mul(n.Pow(x, 3.0), 0.044715)), (2 / np.pi) ** 0.5)
+    return [n.Mul(n.Mul(x, 0.5), n.Add(n.Tanh(inner), 1.0))]
+
+
+@case("Elementwise")
+def nearly_gelu(n):
+    x, other = n.input(4 * n.normal(7, 33)), n.volume(7, 33)
+    gate = n.Add(n.Erf(n.Div(x, 2**0.5)), 1.0)
+    other_width = n.Mul(n.Mul(x, n.Add(n.Erf(n.Div(x, 1.4)), 1.0)), 0.5)
+    return [other_width, n.Mul(n.Mul(other, gate), 0.5), n.Mul(n.Mul(x, gate), 0.501)]
+
+
+@case("LayerNorm", "Reduce Elementwise Pointwise")
+def layer_norm(n):
+    x = n.input(30 * n.normal(3, 17, 43) - 1000)
+    wide = n.volume(2, 5000)
+    return [
+        n.LayerNormalization(x, n.normal(43), n.normal(43), epsilon=0.1),
+        n.LayerNormalization(wide, n.normal(5000)),
+    ]
+
+
+def spelled_out(n, x, axis, other=None):
+    centred = n.Sub(x, n.ReduceMean(x, [axis]))
+    variance = n.ReduceMean(n.Pow(other or centred, 2.0), [axis])
+    return n.Div(centred, n.Sqrt(n.Add(variance, 1e-2)))
+
+
+@case("LayerNorm", "Reduce")
+def layer_norm_spelled_out(n):
+    volume = n.conv(n.volume(2, 2, 4, 5, 6), 2, 9)
+    return [spelled_out(n, n.volume(4, 9, 3), -1), spelled_out(n, volume, 1)]
+
+
+@case("Reduce", "LayerNorm")
+def nearly_layer_norm(n):
+    x = n.input(1 + n.normal(9, 9))
+    turned = n.Sub(x, n.Reshape(n.ReduceMean(x, [1]), [1, 9]))
+    spread = n.Sqrt(n.Add(n.ReduceMean(n.Pow(turned, 2.0), [1]), 1e-2))
+    return [spelled_out(n, x, 0), spelled_out(n, x, 1, other=x), n.Div(turned, spread)]
+
+
+@case("Attention", "MatMul Softmax Remap")
+def attention_with_a_bias(n):
+    q, k, v = heads(n, n.volume(2, 397, 39), 2, 397, 3, 13)
+    scores = n.Add(n.MatMul(n.Mul(q, 0.3), swapped(n, k)), 5 * n.normal(1, 3, 397, 397))
+    return [n.MatMul(n.Softmax(scores, axis=-1), v)]
+
+
+@case("Attention", "MatMul Softmax Elementwise Cast")
+def attention_with_a_mask_too_large_to_keep(n):
+    windows, tokens = 48, 300
+    q, k, v = heads(n, n.volume(windows, tokens, 16), windows, tokens, 2, 8)
+    regions = n.random.integers(0, 4, (3, tokens))[np.arange(windows) % 3].astype(np.float32)
+    apart = n.Sub(regions[:, None], regions[:, :, None])
+    mask = n.Where(n.Equal(apart, 0.0), 0.0, n.Where(n.Not(n.Equal(apart, 0.0)), -100.0, apart))
+    scores = n.Reshape(n.Div(n.MatMul(q, swapped(n, k)), 3.0), [1, windows, 2, tokens, tokens])
+    masked = n.Reshape(n.Add(scores, n.Unsqueeze(mask, [0, 2])), [-1, 2, tokens, tokens])
+    return [n.MatMul(n.Softmax(masked, axis=-1), v)]
+
+
+@case("Attention", "MatMul Softmax")
+def attention_with_shared_keys_and_a_given_mask(n):
+    q, k, v = n.input(30 * n.normal(2, 3, 5, 70)), n.volume(1, 1, 70, 211), n.volume(211, 35)
+    mask = n.input(np.where(n.normal(2, 1, 1, 211) > 0, 0, -np.inf).astype(np.float32))
+    return [n.MatMul(n.Softmax(n.Add(mask, n.MatMul(q, k)), axis=-1), v)]
+
+
+@case("Attention", "MatMul Softmax")
+def attention_by_einsum(n):
+    q, k, v = heads(n, n.volume(1, 27, 32), 1, 27, 4, 8)
+    weights = n.Softmax(n.Mul(n.Einsum(q, k, equation="blxd,blyd->blxy"), 0.35), axis=-1)
+    return [n.Einsum(weights, v, equation="bhxy,bhyd->bhxd")]
+
+
+@case("Softmax", "Attention")
+def nearly_attention(n):
+    q, k, v = (n.volume(2, 2, 9, 9) for _ in range(3))
+    scores = n.MatMul(q, k)
+    scaled_bias = n.Mul(n.Add(scores, n.normal(9, 9)), 0.5)
+    return [n.MatMul(n.Softmax(scores, axis=2), v), n.MatMul(n.Softmax(scaled_bias, axis=3), v)]
+
+
+def roll(n, x, shift, axes):
+    for axis in axes:
+        parts = n.Slice(x, [shift], [99], [axis]), n.Slice(x, [0], [shift], [axis])
+        x = n.Concat(*parts, axis=axis)
+    return x
+
+
+def partition(n, fill):
+    x = n.Transpose(n.conv(n.volume(2, 1, 5, 7, 6), 1, 24), perm=[0, 2, 3, 4, 1])
+    padded = n.Pad(x, [0] * 5 + [0, 1, 2, 0, 0], fill)
+    cells = n.Reshape(roll(n, padded, 1, [1, 2, 3]), [2, 2, 3, 3, 3, 2, 3, 24])
+    windows = n.Reshape(n.Transpose(cells, perm=[0, 1, 3, 5, 2, 4, 6, 7]), [-1, 27, 24])
+    cells = n.Reshape(linear(n, windows, 24, 24), [2, 2, 3, 2, 3, 3, 3, 24])
+    back = n.Reshape(n.Transpose(cells, perm=[0, 1, 4, 2, 5, 3, 6, 7]), [2, 6, 9, 6, 24])
+    cropped = n.Slice(roll(n, back, -1, [1, 2, 3]), [0, 0], [5, 7], [1, 2])
+    return [n.Add(x, cropped), linear(n, windows, 24, 8)]
+
+
+@case("GatherRuns", "Remap Transpose Concat")
+def shifted_windows(n):
+    return partition(n, 0.0)
+
+
+@case("GatherRuns Remap")
+def shifted_windows_padded_with_ones(n):
+    return partition(n, 1.0)
+
+
+@case("Softmax")
+def softmax_of_rows(n):
+    rows = [n.input(40 * n.normal(3, length) - 1000) for length in (1, 2, 7, 33, 5000)]
+    return [n.Softmax(x) for x in rows]
+
+
+@case()
+def image_network(n):
+    top = n.Relu(n.conv(n.volume(2, 3, 38, 46), 3, 24, (3, 3)))
+    low = n.conv(n.MaxPool(top, kernel_shape=[2, 2], strides=[2, 2]), 24, 40, (3, 3))
+    low = n.Mul(low, n.Sigmoid(n.GlobalAveragePool(low)))
+    up = n.Resize(low, None, [1.0, 1.0, 2.0, 2.0], mode="linear")
+    learned = n.ConvTranspose(low, n.normal(40, 5, 2, 2), strides=[2, 2])
+    y = n.conv(n.Concat(top, up, learned, axis=1), 69, 7, (3, 5), dilations=[2, 1])
+    return [n.Softmax(n.Pad(n.Div(y, n.volume(1, 1, 36, 1)), [0, 0, 1, 2, 0, 0, 3, 4]), axis=1)]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder, problems = tmp_path_factory.mktemp("models"), {}
+    for name, (build, _, _) in CASES.items():
+        net = Net()
+        model = net.model(*build(net))
+        onnx.save(model, folder / f"{name}.onnx")
+        problems[name] = net.feeds, onnx_runtime(model, net.feeds)
+    return folder, problems
+
+
+@pytest.fixture(scope="module")
+def clients(start_module_server, bin_dir, built):
+    refusal = subprocess.run(
+        [bin_dir / "cuboid-server", "--isa", "?"], capture_output=True, text=True
+    )
+    listed = refusal.stderr.partition("this CPU runs")[2]
+    isas = [isa for isa in ("portable", "sse4", "avx2", "avx512", "neon") if isa in listed]
+    assert len(isas) > 1, refusal.stderr
+    servers = [start_module_server("--model-dir", built[0], "--isa", isa) for isa in isas]
+    return [cuboid.Client(server.address, attempts=1) for server in servers]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rewrite(clients, built, name):
+    _, has, lacks = CASES[name]
+    feeds, expected = built[1][name]
+    for client in clients:
+        profiles = []
+        assert_matches(client.run(name, feeds, profile=profiles.append), expected, 4e-5)
+        kinds = {node.kind for node in profiles[0].nodes}
+        assert has <= kinds and not lacks & kinds, profiles[0]
+
+
+def test_image_network_streams_by_rows(start_server, tmp_path):
+    n = Net()
+    x = n.input(n.normal(1, 1, 4096, 256), [1, 1, None, None])
+    wide = n.Relu(n.conv(x, 1, 48, (3, 3)))  # 192 MiB, were it whole.
+    low = n.conv(n.MaxPool(wide, kernel_shape=[2, 2], strides=[2, 2]), 48, 4, (3, 3))
+    joined = n.Concat(wide, n.Resize(low, None, [1.0, 1.0, 2.0, 2.0]), axis=1)
+    model = n.model(n.conv(joined, 52, 1, (1, 1)))
+    onnx.save(model, tmp_path / "net.onnx")
+    server = start_server("--model-dir", tmp_path, "--memory-limit", "128M")
+    with cuboid.Client(server.address, attempts=1) as client:
+        assert_matches(client.run("net", n.feeds), onnx_runtime(model, n.feeds))
+    assert server.peak_memory() <= 128 << 20

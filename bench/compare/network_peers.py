@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from . import runtimes
-from .network_zoo import MESHNET, torch_module
+from .network_zoo import MESHNET, NEED_THEIR_SIZE, torch_module
 from .worker import Timed, cuboid_server, peak_bytes, serve, timed
 
 # Cuboid again, over its streaming API and in less memory than the whole volume's layers need.
 LIMITED, MEMORY_LIMIT = "limited", "768M"
+# Cuboid with precision=fast, and OpenVINO at the precision that it picks by itself.
+FAST, OPENVINO_DEFAULT = "fast", "openvino_default"
 
 
 def fastest_torch_module(name: str, folder: Path, x: np.ndarray, threads: int) -> tuple[Any, Any]:
@@ -26,12 +28,14 @@ def fastest_torch_module(name: str, folder: Path, x: np.ndarray, threads: int) -
     torch, module = runtimes.import_torch(threads), torch_module(name, folder, threads)
 
     def trial(layout: Any) -> float:
-        corner = torch.from_numpy(x[..., :64, :64, :64]).contiguous(memory_format=layout)
+        part = x if name in NEED_THEIR_SIZE else x[..., :64, :64, :64]
+        corner = torch.from_numpy(part).contiguous(memory_format=layout)
         module.to(memory_format=layout)
         run = timed(lambda: module(corner))
         return min(run(), run())
 
-    layout = min(torch.contiguous_format, torch.channels_last_3d, key=trial)
+    channels_last = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+    layout = min(torch.contiguous_format, channels_last, key=trial)
     return module.to(memory_format=layout), torch.from_numpy(x).contiguous(memory_format=layout)
 
 
@@ -41,8 +45,11 @@ def peer_runner(
     if engine == "pytorch":
         module, tensor = fastest_torch_module(name, folder, x, threads)
         return lambda: module(tensor)
-    runner = {"onnxruntime": runtimes.onnxruntime_runner, "openvino": runtimes.openvino_runner}
-    return runner[engine]((folder / f"{name}.onnx").read_bytes(), x, threads)
+    model = (folder / f"{name}.onnx").read_bytes()
+    if engine == "onnxruntime":
+        return runtimes.onnxruntime_runner(model, x, threads)
+    precision = runtimes.openvino_default_precision() if engine == OPENVINO_DEFAULT else "f32"
+    return runtimes.openvino_runner(model, x, threads, precision)
 
 
 def cuboid_runner(engine: str, name: str, address: str, x: np.ndarray) -> runtimes.Runner:
@@ -50,6 +57,8 @@ def cuboid_runner(engine: str, name: str, address: str, x: np.ndarray) -> runtim
 
     client = cuboid.Client(address)
     parameters: dict[str, Any] = {"argmax": True} if name == MESHNET else {}
+    if engine == FAST:
+        parameters["precision"] = "fast"
     inputs = {next(model for model in client.models() if model.name == name).inputs[0].name: x}
     if engine == LIMITED:
         return lambda: client.run(name, inputs, **parameters)
@@ -62,7 +71,7 @@ def main() -> None:
 
     def prepare(engine: str, name: str) -> tuple[Timed, float]:
         x = np.load(folder / "x.npy")
-        if engine in ("cuboid", LIMITED):
+        if engine in ("cuboid", FAST, LIMITED):
             limit = ["--memory-limit", MEMORY_LIMIT] if engine == LIMITED else []
             server = cuboid_server("--model-dir", folder, "--threads", threads, *limit)
             address, pid = stack.enter_context(server)

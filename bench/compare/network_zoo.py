@@ -21,6 +21,7 @@ INPUT_SHAPES = {
     "nnunet_2d": (1, 1, 512, 512),
     "s3d": (1, 3, 16, 224, 224),
 }
+NEED_THEIR_SIZE = {"unetr", "nnunet_2d", "s3d"}
 # Each group has a geometric mean of its own.
 GROUPS = {
     "classic": ["nnunet", "monai_unet", "segresnet", "r3d_18", MESHNET],

@@ -16,13 +16,14 @@ import nibabel
 import numpy as np
 
 from . import ROOT, network_zoo, report
-from .network_peers import LIMITED, MEMORY_LIMIT
-from .network_zoo import INPUT_SHAPES, MESHNET
+from .network_peers import FAST, LIMITED, MEMORY_LIMIT, OPENVINO_DEFAULT
+from .network_zoo import GROUPS, INPUT_SHAPES, MESHNET
 from .report import TITLES, number
-from .runtimes import PEER_ENVIRONMENT
+from .runtimes import PEER_ENVIRONMENT, openvino_default_precision
 from .worker import Worker
 
 PEERS = ["onnxruntime", "openvino", "pytorch"]
+OURS = ["cuboid", FAST, LIMITED]
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Result:
     # The largest error over the largest score or, for labels, the share that differ.
     difference: float
 
+    @property
+    def best(self) -> float:
+        return min(self.milliseconds)
+
 
 def write_problem(name: str, folder: Path, args: argparse.Namespace) -> None:
     if name == MESHNET:
@@ -39,7 +44,11 @@ def write_problem(name: str, folder: Path, args: argparse.Namespace) -> None:
         scan = np.asarray(nibabel.load(args.brain / "t1.nii.gz").dataobj, np.float32)  # type: ignore
         x = (scan / scan.max())[None, None]
     else:
-        network_zoo.export(name, folder, args.threads)
+        exports = args.exports or folder
+        if not (exports / f"{name}.onnx").exists():
+            network_zoo.export(name, exports, args.threads)
+        if args.exports:
+            shutil.copy(exports / f"{name}.onnx", folder)
         x = network_zoo.random_volume(INPUT_SHAPES[name])
     np.save(folder / "x", np.ascontiguousarray(x[..., : args.crop, : args.crop, : args.crop]))
 
@@ -47,12 +56,15 @@ def write_problem(name: str, folder: Path, args: argparse.Namespace) -> None:
 def difference(name: str, folder: Path, engine: str) -> float:
     got, want = np.load(folder / f"{engine}.npy"), np.load(folder / "onnxruntime.npy")
     if name == MESHNET:
-        value, limit = np.mean(got != want), 1e-4
+        value, limit = np.mean(got != want), 1e-3 if engine == FAST else 1e-4
     else:
-        value, limit = np.abs(got - want).max() / np.abs(want).max(), 2e-4
+        value, limit = (
+            np.abs(got - want).max() / np.abs(want).max(),
+            1e-2 if engine == FAST else 2e-4,
+        )
     if got.shape != want.shape or not value <= limit:
         print(f"{engine} differs from ONNX Runtime on {name} by {value:.1e}", file=sys.stderr)
-        if engine not in PEERS:
+        if engine in OURS:
             raise SystemExit(1)
     return float(value)
 
@@ -63,8 +75,9 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Result]:
         folder = Path(scratch)
         write_problem(name, folder, args)
         command = [sys.executable, "-m", "compare.network_peers", folder, args.threads]
-        for engine in [*PEERS, "cuboid", *[LIMITED] * (name == MESHNET)]:
-            env = PEER_ENVIRONMENT if engine in PEERS else {}
+        engines = [*PEERS, "cuboid", FAST, *[LIMITED] * (name == MESHNET)]
+        for engine in [*engines, *[OPENVINO_DEFAULT] * (openvino_default_precision() != "f32")]:
+            env = {} if engine in OURS else PEER_ENVIRONMENT
             workers[engine] = stack.enter_context(Worker(command, env))
             peak = workers[engine].prepare(engine, name)
             assert peak
@@ -73,20 +86,58 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Result]:
             for engine, result in results.items():
                 # A peer that far behind after a warm run cannot be the fastest.
                 times = result.milliseconds
-                if not (engine in PEERS and times and min(times) > 1.5 * fastest_peer(results)):
-                    times += workers[engine].run(engine, 1 if name == MESHNET else 3)
-    print(name, *(f"{e}={number(min(r.milliseconds))}" for e, r in results.items()), flush=True)
-    return results
+                if not (engine in PEERS and times and result.best > 1.5 * fastest_peer(results)):
+                    times += workers[engine].run(engine, 3 if times and result.best < 1000 else 1)
+    print(name, *(f"{e}={number(r.best)}" for e, r in results.items()), flush=True)
+    return {OPENVINO_DEFAULT: results["openvino"], **results}
 
 
 def fastest_peer(results: dict[str, Result]) -> float:
-    return min(time for peer in PEERS for time in results[peer].milliseconds)
+    return min(results[peer].best for peer in PEERS)
+
+
+def cost(result: Result) -> str:
+    return f"{number(result.best / 1e3)} s, {result.peak_bytes / 2**20:.0f} MiB"
+
+
+def exact_table(group: dict[str, dict[str, Result]]) -> str:
+    rows = []
+    for name, results in group.items():
+        for ours in filter(results.__contains__, ("cuboid", LIMITED)):
+            note = f", streamed with `--memory-limit {MEMORY_LIMIT}`" if ours == LIMITED else ""
+            ratio = number(fastest_peer(results) / results[ours].best, "×")
+            costs = [cost(results[engine]) for engine in [ours, *PEERS]]
+            rows.append([f"`{name}`{note}", *costs, ratio, f"{results[ours].difference:.1e}"])
+    mean = geometric_mean(fastest_peer(each) / each["cuboid"].best for each in group.values())
+    rows.append(["geometric mean", *[""] * 4, number(mean, "×"), ""])
+    titles = [TITLES[engine] for engine in ["cuboid", *PEERS]]
+    return report.table(["network", *titles, "speed-up", "difference"], rows)
+
+
+def default_table(group: dict[str, dict[str, Result]]) -> str:
+    """Both precisions beside OpenVINO as its users run it."""
+
+    def lead(results: dict[str, Result], ours: str) -> float:
+        return results[OPENVINO_DEFAULT].best / results[ours].best
+
+    rows = []
+    for name, results in group.items():
+        cells = [f"`{name}`"]
+        for engine in (OPENVINO_DEFAULT, FAST):
+            cells += [cost(results[engine]), f"{results[engine].difference:.1e}"]
+        rows.append([*cells, *(number(lead(results, ours), "×") for ours in ("cuboid", FAST))])
+    means = (geometric_mean(lead(each, ours) for each in group.values()) for ours in OURS[:2])
+    rows.append(["geometric mean", *[""] * 4, *(number(mean, "×") for mean in means)])
+    header = ["network", f"OpenVINO's default ({openvino_default_precision()})", "difference"]
+    header += ["`precision=fast`", "difference", "speed-up, exact", "speed-up, fast"]
+    return report.table(header, rows)
 
 
 def main() -> None:
     parser = report.make_parser(__doc__)
     parser.add_argument("--only", type=report.names, default=[*INPUT_SHAPES, MESHNET])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--exports", type=Path, help="a folder that keeps the ONNX files")
     parser.add_argument("--crop", type=int, help="cuts the inputs to this side, for a quick try")
     parser.add_argument(
         "--brain",
@@ -102,35 +153,22 @@ def main() -> None:
         args.only.remove(MESHNET)
 
     everything = {name: measure(name, args) for name in args.only}
-    rows, speedups = [], {}
-    for name, results in everything.items():
-        for ours in filter(results.__contains__, ("cuboid", LIMITED)):
-            ratio = fastest_peer(results) / min(results[ours].milliseconds)
-            if ours == "cuboid":
-                speedups[name] = ratio
-            cells = [
-                f"{number(min(r.milliseconds) / 1e3)} s, {r.peak_bytes / 2**20:.0f} MiB"
-                for r in map(results.__getitem__, [ours, *PEERS])
-            ]
-            label = f"`{name}`" + f", streamed with `--memory-limit {MEMORY_LIMIT}`" * (
-                ours == LIMITED
-            )
-            rows.append([label, *cells, number(ratio, "×"), f"{results[ours].difference:.1e}"])
-    header = ["network", *(TITLES[e] for e in ["cuboid", *PEERS]), "speed-up", "difference"]
+    parts, speedups = [], {}
+    for title, names in GROUPS.items():
+        if group := {name: everything[name] for name in names if name in everything}:
+            parts += [exact_table(group), default_table(group)]
+            speedups[title] = {n: fastest_peer(r) / r["cuboid"].best for n, r in group.items()}
     legend = (
         "Best time, and the peak resident memory of the server or of the peer's process. The "
         "difference is from ONNX Runtime: the largest over the largest score or, for "
-        f"`{MESHNET}`, the share of labels. The speed-up is over the fastest peer; its geometric "
-        f"mean is {geometric_mean(speedups.values()):.2f}×."
+        f"`{MESHNET}`, the share of labels."
     )
     report.write(
         args,
         "networks",
-        [report.table(header, rows), legend],
+        [*parts, legend],
         {name: {e: asdict(r) for e, r in results.items()} for name, results in everything.items()},
-        report.chart(
-            "Cuboid's speed through gRPC over the fastest peer in process", {"": speedups}
-        ),
+        report.chart("Cuboid's speed through gRPC over the fastest peer in process", speedups),
     )
 
 

@@ -60,16 +60,26 @@ def onnxruntime_runner(model: bytes, x: np.ndarray, threads: int) -> Runner:
     return run
 
 
-def openvino_runner(model: bytes, x: np.ndarray, threads: int) -> Runner:
+def import_openvino() -> Any:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # No usage reports.
     import openvino
 
-    core = openvino.Core()
+    return openvino
+
+
+def openvino_default_precision() -> str:
+    """What OpenVINO computes in on this processor unless it is told, such as "f32" or "bf16"."""
+    core = import_openvino().Core()
+    return str(core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name())
+
+
+def openvino_runner(model: bytes, x: np.ndarray, threads: int, precision: str = "f32") -> Runner:
+    core = import_openvino().Core()
     network = core.read_model(model)
     network.reshape(x.shape)
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         # Without it, OpenVINO leaves out the threads that share a core.
         "ENABLE_HYPER_THREADING": True,

@@ -20,14 +20,19 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"),
-    [("meshnet5", []), ("meshnet18", []), ("meshnet18", ["--memory-limit", "768M"])],
+    ("name", "flags", "precision"),
+    [
+        ("meshnet5", [], "exact"),
+        ("meshnet18", [], "fast"),
+        ("meshnet18", ["--memory-limit", "768M"], "exact"),
+    ],
 )
-def test_brain_labels(start_server, bin_dir, shared_dir, tmp_path, name, flags):
+def test_brain_labels(start_server, bin_dir, shared_dir, tmp_path, name, flags, precision):
     brain = shared_dir / "brain"
     server = start_server("--model-dir", brain, *flags)
     output = tmp_path / "labels.nii.gz"
     options = ["--normalize", "minmax", "-p", "argmax=true", "--server", server.address]
+    options += ["-p", f"precision={precision}"]
     subprocess.run(
         [bin_dir / "cuboid", "run", name, brain / "t1.nii.gz", "-o", output, *options], check=True
     )
@@ -74,7 +79,7 @@ def test_exported_network(start_server, exports, tmp_path, name, exporter):
     compare(start_server, tmp_path, path, torch_networks.NETWORKS[name][1])
 
 
-@pytest.mark.skipif(not torch_networks.EVERY_EXPORT, reason="needs CUBOID_EVERY_EXPORT=1")
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("name", "shape"),
     [

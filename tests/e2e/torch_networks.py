@@ -22,6 +22,15 @@ def dints(nets):
     return nets.DiNTS(space, 1, 2)
 
 
+def mvit(video):
+    """Version 2, with relative positions and pooled attention."""
+    block = video.mvit.MSBlockConfig
+    pooling = [[3] * 3, [3] * 3]
+    blocks = [block(1, 16, 16, *pooling, [1] * 3, [1, 4, 4])]
+    blocks += [block(2, 16, 32, *pooling, [1, 2, 2], [1, 2, 2])]
+    return video.MViT(CLIP[3:], CLIP[2], blocks, True, False, True, True, num_classes=5)
+
+
 # name -> (constructor, given monai.networks.nets and torchvision.models.video; input shape)
 NETWORKS = {
     "dynunet": (
@@ -78,6 +87,8 @@ NETWORKS = {
     "r3d_18": (lambda _, v: v.r3d_18(), CLIP),
     "mc3_18": (lambda _, v: v.mc3_18(), CLIP),
     "r2plus1d_18": (lambda _, v: v.r2plus1d_18(), CLIP),
+    "mvit": (lambda _, v: mvit(v), CLIP),
+    "swin3d": (lambda _, v: v.SwinTransformer3d([2, 4, 4], 16, [2, 1], [1, 2], [2, 3, 3]), CLIP),
     "s3d": (lambda _, v: v.s3d(), (1, 3, 16, 224, 224)),
 }
 # PyTorch itself fails to write the one that is left out.

@@ -104,7 +104,7 @@ def spelled_out(n, x, axis, other=None):
 @case("LayerNorm", "Reduce")
 def layer_norm_spelled_out(n):
     volume = n.conv(n.volume(2, 2, 4, 5, 6), 2, 9)
-    return [spelled_out(n, n.volume(4, 9, 3), -1), spelled_out(n, volume, 1)]
+    return [spelled_out(n, n.volume(36, 3), -1), spelled_out(n, volume, 1)]
 
 
 @case("Reduce", "LayerNorm")
@@ -232,7 +232,7 @@ def test_rewrite(clients, built, name):
         profiles = []
         assert_matches(client.run(name, feeds, profile=profiles.append), expected, 4e-5)
         kinds = {node.kind for node in profiles[0].nodes}
-        assert has <= kinds and not lacks & kinds, profiles[0]
+        assert has <= kinds and not lacks & kinds, str(profiles[0])
 
 
 def test_image_network_streams_by_rows(start_server, tmp_path):

@@ -13,13 +13,21 @@ RUN --mount=type=cache,target=/root/.cache/ccache \
  && cmake --build --preset release --parallel "$(nproc)" \
  && cpack --config build/CPackConfig.cmake -B /packages
 
-FROM ${BASE_IMAGE}
-RUN --mount=type=bind,from=build,source=/packages,target=/mnt \
-    apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /mnt/cuboid_*.deb \
- && apt-get clean \
- && rm -rf /var/lib/apt/lists/* \
- && mkdir /models
+# To use a .deb that is built already: --build-context packages=FOLDER
+FROM scratch AS packages
+COPY --from=build /packages/*.deb /
+
+FROM ${BASE_IMAGE} AS runtime
+COPY --from=packages /cuboid_*.deb /tmp/
+COPY deploy/extract-runtime /tmp/
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+      /tmp/cuboid_*.deb busybox ca-certificates \
+ && /tmp/extract-runtime /runtime
+
+FROM scratch
+COPY --from=runtime /runtime /
+ENV PATH=/usr/local/bin:/usr/bin
 COPY deploy/entrypoint /usr/local/bin/
 
 # Every flag of cuboid-server can be set in this way.

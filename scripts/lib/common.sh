@@ -39,11 +39,16 @@ need_packages() {
     install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# configure PRESET [CMAKE OPTIONS...]
-configure() {
+# need_build_packages [NAME...]
+need_build_packages() {
   local packages
   mapfile -t packages <scripts/lib/build-packages.txt
-  need_packages "${packages[@]}" ccache libgtest-dev libgmock-dev
+  need_packages "${packages[@]}" ccache "$@"
+}
+
+# configure PRESET [CMAKE OPTIONS...]
+configure() {
+  need_build_packages libgtest-dev libgmock-dev
   cmake --preset "$@" --log-level=WARNING >/dev/null
 }
 

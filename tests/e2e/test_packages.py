@@ -1,15 +1,21 @@
-"""What users install: the CMake package, the .deb and the Python client, each outside the tree."""
+"""What users install: the CMake package, the .deb and the Python packages, outside the tree."""
 
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
-import pytest
+
+import cuboid
 
 ROOT = Path(__file__).resolve().parents[2]
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
 def run(*command, **options):
@@ -41,21 +47,33 @@ def test_deb(bin_dir, start_server, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "y.npy").diagonal().diagonal(), [8, 27, 8], 2e-5)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_python_client(origin, server, tmp_path):
-    pip = [sys.executable, "-m", "pip"]
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+def test_wheels(bin_dir, tmp_path):
+    run(sys.executable, ROOT / "scripts/lib/wheels.py", bin_dir, tmp_path / "dist")
+    client, server = sorted((tmp_path / "dist").iterdir())
+    assert client.name == f"cuboid_client-{cuboid.__version__}-py3-none-any.whl"
+    assert server.name.startswith(f"cuboid_server-{cuboid.__version__}-py3-none-manylinux_2_")
+    notices = [Path(name) for name in ZipFile(server).namelist() if "/licenses/" in name]
+    for bundled in ("cuboid", "libabsl", "libboost1", "libgrpc", "libhwy", "libssl", "libstdc++"):
+        assert any(notice.parent.name.startswith(bundled) for notice in notices), bundled
+
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    run(*PIP, "--python", python, "install", *OFFLINE, "--no-compile", client, server)
+    # NumPy and the client's other dependencies come from the tests' environment.
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    user = ROOT / "tests/package/wheel_user.py"
+    run(python, "-I", user, ROOT / "scripts/demo_model", cwd=tmp_path)
+
+
+def test_python_client_from_git(server, tmp_path):
     repository = tmp_path / "repository"
-    package = shutil.copytree(ROOT / "client/python", repository / "client/python")
-    if origin == "wheel":
-        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, package)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for step in ("init", "add .", "commit --no-gpg-sign -m client"):
-            run(*git, *step.split(), cwd=repository)
-        requirement = f"git+{repository.as_uri()}#subdirectory=client/python"
-    run(*pip, "install", *offline, "--target", tmp_path / "site", requirement)
+    shutil.copytree(ROOT / "client/python", repository / "client/python")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in ("init", "add .", "commit --no-gpg-sign -m client"):
+        run(*git, *step.split(), cwd=repository)
+    requirement = f"git+{repository.as_uri()}#subdirectory=client/python"
+    run(*PIP, "install", *OFFLINE, "--target", tmp_path / "site", requirement)
     program = f"""
 import cuboid, numpy, tritonclient.grpc
 ones = numpy.ones((3, 3, 3, 1, 1), "float32")

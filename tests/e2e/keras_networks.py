@@ -30,7 +30,8 @@ def transformer(x):
     tokens = layers.Reshape((-1, 32))(layers.Conv3D(32, 4, 4)(x))
     normal = layers.LayerNormalization()(tokens)
     tokens = tokens + layers.MultiHeadAttention(4, 8)(normal, normal)
-    hidden = layers.Dense(64, activation="gelu")(layers.LayerNormalization()(tokens))
+    # The exact form becomes Erfc, which ONNX lacks.
+    hidden = keras.ops.gelu(layers.Dense(64)(layers.LayerNormalization()(tokens)), approximate=True)
     return layers.Dense(5)(layers.GlobalAveragePooling1D()(tokens + layers.Dense(32)(hidden)))
 
 

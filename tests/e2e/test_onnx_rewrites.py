@@ -142,6 +142,14 @@ def attention_with_shared_keys_and_a_given_mask(n):
 
 
 @case("Attention", "MatMul Softmax")
+def attention_for_queries_that_see_no_key(n):
+    q, k, v = (n.volume(1, 2, 19, 19) for _ in range(3))
+    mask = np.where(np.tri(19, k=-3), 0, -np.inf).astype(np.float32)
+    weights = n.Softmax(n.Add(n.MatMul(q, k), mask), axis=-1)
+    return [n.MatMul(n.Where(n.IsNaN(weights), 0.0, weights), v)]
+
+
+@case("Attention", "MatMul Softmax")
 def attention_by_einsum(n):
     q, k, v = heads(n, n.volume(1, 27, 32), 1, 27, 4, 8)
     weights = n.Softmax(n.Mul(n.Einsum(q, k, equation="blxd,blyd->blxy"), 0.35), axis=-1)

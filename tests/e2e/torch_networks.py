@@ -91,12 +91,13 @@ NETWORKS = {
     "swin3d": (lambda _, v: v.SwinTransformer3d([2, 4, 4], 16, [2, 1], [1, 2], [2, 3, 3]), CLIP),
     "s3d": (lambda _, v: v.s3d(), (1, 3, 16, 224, 224)),
 }
-# PyTorch itself fails to write the one that is left out.
+# PyTorch itself fails to write the first that is left out. The second has loops over sequences,
+# which OpenVINO refuses too.
 EXPORTS = [
     (name, exporter)
     for exporter in ("torchscript", "dynamo")
     for name in NETWORKS
-    if (name, exporter) != ("resnet_shortcut_a", "dynamo")
+    if (name, exporter) not in (("resnet_shortcut_a", "dynamo"), ("mvit", "torchscript"))
 ]
 # With open sizes, dynamo writes shape arithmetic and sizes that are expressions.
 DYNAMIC = "unet segresnet basic_unet vnet highresnet densenet localnet mednext mc3_18"

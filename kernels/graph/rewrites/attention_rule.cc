@@ -8,6 +8,7 @@
 #include "kernels/graph/rewrites/matching.h"
 #include "kernels/graph/rewrites/rules.h"
 #include "kernels/graph/rewrites/views.h"
+#include "kernels/ops/elementwise/cast.h"
 #include "kernels/ops/matmul/matmul.h"
 #include "kernels/ops/normalize/softmax.h"
 
@@ -50,6 +51,30 @@ std::optional<Scores> ScoresIn(const Graph& graph, ValueId value, int depth) {
   return std::nullopt;
 }
 
+// The comparison for equality behind a truth value, which casts do not change.
+const Node* EqualityIn(const Graph& graph, ValueId truth) {
+  const Node* node = &graph.nodes()[truth];
+  while (node->Is<op::Cast>()) node = &graph.nodes()[node->inputs[0]];
+  const auto* elementwise = node->what.As<op::Elementwise>();
+  return elementwise && elementwise->function == Function::kEqual ? node : nullptr;
+}
+
+// x, if the node is "0 where x is not equal to x, else x", as PyTorch puts after a masked softmax.
+std::optional<ValueId> BeforeDroppingNan(const Graph& graph, const Node& node) {
+  if (!Applies(node, Function::kSelect) || UniformValue(graph, node.inputs[1]) != 0.0F) {
+    return std::nullopt;
+  }
+  const ValueId x = node.inputs[2];
+  const Node* negation = EqualityIn(graph, node.inputs[0]);
+  const ConstantPtr zero = negation ? graph.constant(negation->inputs[1]) : nullptr;
+  if (!zero || graph.spec(x) != node.spec ||
+      std::ranges::count(zero->values<std::byte>(), std::byte{0}) != zero->spec().bytes()) {
+    return std::nullopt;
+  }
+  const Node* test = EqualityIn(graph, negation->inputs[0]);
+  return test && test->inputs == std::vector{x, x} ? std::optional(x) : std::nullopt;
+}
+
 // One factor of a product, with a matrix for each of the result's.
 View FactorOf(const Node& product, int side, View view) {
   MatrixView& matrices = view.matrices;
@@ -90,7 +115,9 @@ std::optional<Replacement> MatchAttention(const Graph& graph, ValueId last, int6
   constexpr int64_t kMostKeys = int64_t{1} << 16;
   const Node& second = graph.nodes()[last];
   if (!second.Is<op::MatMul>() || second.spec.type != DataType::kFp32) return std::nullopt;
-  const Node& softmax = graph.nodes()[BeforeReshapes(graph, second.inputs[0])];
+  const ValueId weights = BeforeReshapes(graph, second.inputs[0]);
+  const std::optional<ValueId> with_nan = BeforeDroppingNan(graph, graph.nodes()[weights]);
+  const Node& softmax = graph.nodes()[BeforeReshapes(graph, with_nan.value_or(weights))];
   const auto* along = softmax.what.As<op::Softmax>();
   if (!along || along->axis != softmax.spec.rank() - 1 || softmax.spec.elements() == 0) {
     return std::nullopt;
@@ -113,9 +140,10 @@ std::optional<Replacement> MatchAttention(const Graph& graph, ValueId last, int6
   const View keys = FactorOf(first, 1, FarthestView(graph, first.inputs[1], /*may_scale=*/true));
   const View values =
       FactorOf(second, 1, FarthestView(graph, second.inputs[1], /*may_scale=*/false));
-  Replacement attention = {op::Attention{queries.matrices, keys.matrices, values.matrices,
-                                         scores->scale * queries.factor * keys.factor},
-                           {queries.source, keys.source, values.source}};
+  Replacement attention = {
+      op::Attention{queries.matrices, keys.matrices, values.matrices,
+                    scores->scale * queries.factor * keys.factor, with_nan.has_value()},
+      {queries.source, keys.source, values.source}};
   for (const Scores::Bias& bias : scores->biases) {
     AddBias(graph, bias, room / std::ssize(scores->biases), attention);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <memory>
 #include <utility>
 
@@ -78,6 +79,10 @@ class AttentionKernel final : public Operator {
         }
         float* row = scores + i * score_stride_;
         factors[i] = rows_.exponentiate(row, {biases.data(), bias_count}, keys.columns, row);
+        if (node_.drops_nan && std::isnan(factors[i])) {
+          std::fill_n(row, keys.columns, 0.0F);
+          factors[i] = 1;
+        }
       }
       float* results = arguments.output.at<float>(0) + first_row * values.columns;
       products_.multiply({scores, score_stride_}, count, values, {results, values.columns});

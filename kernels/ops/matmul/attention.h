@@ -31,6 +31,8 @@ struct Attention {
   MatrixView keys;  // A key is a column.
   MatrixView values;
   float scale = 1;
+  // Whether weights that are NaN, as for a query whose mask hides every key, count as zero.
+  bool drops_nan = false;
 
   TensorSpec Output(Specs inputs) const;
   OperatorPtr Choose(const Target& target, Specs inputs) const;

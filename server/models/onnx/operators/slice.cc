@@ -127,8 +127,14 @@ Value Concatenate(Builder& builder, const Values& inputs, int64_t axis_from_eith
   if (parts.empty()) return inputs[0];
 
   std::vector<ValueId> ids;
-  if (axis == 1 && std::any_of(parts.begin(), parts.end(),
-                               [&](const Value& part) { return builder.IsVolume(part); })) {
+  // A part of one channel fits any layout, so it counts only if no other has a say.
+  const auto has_a_say = [&](const Value& part) {
+    return part.shape[axis] > 1 && !builder.IsConstant(part);
+  };
+  const bool some_have_a_say = std::ranges::any_of(parts, has_a_say);
+  if (axis == 1 && std::ranges::any_of(parts, [&](const Value& part) {
+        return builder.IsVolume(part) && (has_a_say(part) || !some_have_a_say);
+      })) {
     for (const Value& part : parts) ids.push_back(builder.Volume(part));
     return builder.WrapVolume(builder.graph().AddConcat(ids), rank);
   }

@@ -52,8 +52,11 @@ def copy_onto_own_runtime(source: Path, target: Path) -> None:
     tags = lief.ELF.DynamicEntry.TAG
     unwanted = [tags.RPATH, tags.RUNPATH]
     if len(binary.symbols_version_requirement) == 0:
-        # glibc's loader crashes on an empty list of versions.
+        # glibc's loader crashes on an empty list of versions, and auditwheel misreads one.
         unwanted += [tags.VERNEED, tags.VERNEEDNUM, tags.VERSYM]
+        for section in binary.sections:
+            if section.name in (".gnu.version", ".gnu.version_r"):
+                section.name, section.type = ".unused", lief.ELF.Section.TYPE.PROGBITS
     for tag in unwanted:
         binary.remove(tag)
     binary.write(target)

@@ -240,7 +240,7 @@ from nnunetv2.run.run_training import get_trainer_from_args
 
 trainer = get_trainer_from_args("1", "3d_fullres", "all", device=torch.device("cpu"))
 trainer.num_epochs = trainer.num_val_iterations_per_epoch = 1
-trainer.num_iterations_per_epoch = 80
+trainer.num_iterations_per_epoch = 250
 trainer.initial_lr = 0.05
 trainer.run_training()
 """

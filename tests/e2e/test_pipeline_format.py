@@ -132,6 +132,7 @@ SCAN = phantom()[None, None]
         (SCAN, {"axes": "xyz"}, "axes is 'xyz'"),
         (SCAN, {"folds": "0"}, "folds is '0', but must be some of all"),
         (SCAN, {"folds": ""}, "folds is ''"),
+        (SCAN, {"precision": "low"}, "precision is 'low'"),
         (SCAN, {"overlap": 1}, "overlap is '1'"),
         (SCAN, {"window": 8}, "no parameter 'window'"),
         (SCAN, {"outputs": ["logits"]}, "no output 'logits'"),

@@ -16,6 +16,8 @@ from PIL import Image
 
 import cuboid
 from cuboid._predict.preview import colour
+from onnx_graphs import Net
+from pipeline_folders import Pipelines, step, windows
 from predicting import (
     COMMAND,
     LABELS,
@@ -81,6 +83,22 @@ def test_the_step_size_places_the_windows(models, start_server, tmp_path):
     want, other = (client.run("tissue", nibabel.load(scan), overlap=x) for x in (0.625, 0.375))
     np.testing.assert_array_equal(load_labels(tmp_path / "out.nii"), want.dataobj)
     assert (want.dataobj != other.dataobj).any()
+
+
+def test_fast_precision_changes_only_the_last_digits_of_the_scores(start_server, tmp_path):
+    pipelines, net = Pipelines(start_server, tmp_path), Net()
+    x = net.conv(net.input(net.normal(1, 1, 4, 4, 4)), 1, 32)
+    model = net.model(net.conv(net.conv(x, 32, 32), 32, 2))
+    # The crop ends a stage, so the networks run in a later one.
+    steps = [step("crop"), windows([48] * 3), step("restore", name="scores"), step("argmax")]
+    pipelines.load(steps, networks={"net.onnx": model}, outputs={"probabilities": "scores"})
+    scan = save_nifti(tmp_path / "ct.nii", voxels((48, 48, 48)))
+    scores = []
+    for name, flags in [("exact", []), ("fast", ["--precision", "fast"])]:
+        output = tmp_path / f"{name}.nii"
+        predict("-m", tmp_path / "p", "-i", scan, "-o", output, "--save_probabilities", *flags)
+        scores.append(np.load(output.with_suffix(".npz"))["probabilities"])
+    assert 0 < abs(scores[0] - scores[1]).max() < 1e-2 * abs(scores[0]).max()
 
 
 def test_bad_cases_are_named_and_do_not_stop_the_others(models, tmp_path):

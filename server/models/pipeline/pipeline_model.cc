@@ -108,7 +108,7 @@ class PipelineModel final : public Model {
 
   Graph GraphFor(const PlanRequest& request, const Team& team) const override {
     const ParameterReader parameters(request.parameters, description_.name,
-                                     {"affine", "axes", "folds", "mirror", "overlap"});
+                                     {"affine", "axes", "folds", "mirror", "overlap", "precision"});
     ScanRequest scan = {ScanOf(request.inputs)};
     scan.is_reversed =
         parameters.Choice<bool>("axes", {{"ijk", false}, {"kji", true}}).value_or(false);
@@ -125,6 +125,7 @@ class PipelineModel final : public Model {
       (name == "labels" ? scan.wants_labels : scan.wants_probabilities) = true;
     }
     Graph graph(machine_, team);
+    graph.UsePrecision(ReadPrecision(parameters));
     AddPipeline(graph, pipeline_, std::move(scan));
     return graph;
   }

@@ -67,6 +67,11 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="from one window to the next, as a share of the window (the model's; 0.5 for nnU-Net)",
     )
     add("--disable_tta", action="store_true", help="do not average over flips: up to 8x as fast")
+    add(
+        "--precision",
+        choices=["exact", "fast"],
+        help="fast gives up the scores' last digits for speed (exact)",
+    )
 
 
 def _add_file_flags(parser: argparse.ArgumentParser) -> None:

@@ -98,6 +98,8 @@ def find_model(given: argparse.Namespace) -> Model:
         parameters["mirror"] = False
     if given.step_size:
         parameters["overlap"] = 1 - given.step_size
+    if given.precision:
+        parameters["precision"] = given.precision
     name = os.path.basename(os.path.abspath(source))
     pipeline = _pipeline_folder(Path(source))
     if pipeline or given.server:

@@ -247,6 +247,7 @@ trainer.run_training()
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(900)
 def test_a_model_that_nnunet_planned_and_trained_through_the_commands(made, bin_dir, tmp_path):
     """The other tests write the plans and checkpoints themselves, and skip both tools' commands."""
     tools = Path(sys.executable).parent

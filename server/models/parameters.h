@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/ops/description.h"
 #include "kernels/ops/stencil/geometry.h"
 #include "server/models/model.h"
 

@@ -178,6 +178,9 @@ std::optional<double> DepthWinogradCost(const Machine& machine, const ConvProble
       depth.dilation > 1) {
     return std::nullopt;
   }
+  // With fewer, the passes through memory cost more than the products that they save.
+  constexpr int64_t kLeastProductsPerPoint = 8;
+  if (height.taps * width.taps * problem.inputs < kLeastProductsPerPoint) return std::nullopt;
   const Panels panels(machine, Transformed(problem), Panels::Use::kDepthTile);
   // With several parts, one thread's direct recomputation would meet another's results.
   if (panels.parts() > 1) return std::nullopt;

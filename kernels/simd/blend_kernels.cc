@@ -109,7 +109,7 @@ void AddToHalves(uint16_t* sums, const float* scores, float scale, const float* 
     AddVectorToHalves(sums + i, hn::Mul(LoadVector(scores + i), Splat(scale)),
                       hn::Mul(LoadVector(weights + i), Splat(factor)));
   }
-  if (i == count) return;
+  if (kLanes == 1 || i == count) return;
   uint16_t last[kLanes] = {};
   std::copy(sums + i, sums + count, last);
   AddVectorToHalves(last, hn::Mul(LoadFirst(scores + i, count - i), Splat(scale)),

@@ -25,6 +25,14 @@ bool IsIntel() {
 #endif
 }
 
+bool HasVnni() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 std::string_view Name(Isa isa) {
@@ -78,6 +86,7 @@ Machine Machine::Host(Isa isa) {
   Machine machine = kCaches;
   machine.isa = isa;
   machine.has_few_line_buffers = IsIntel();
+  machine.has_int16_products = isa == Isa::kAvx2 || (isa == Isa::kAvx512 && HasVnni());
   return machine;
 }
 

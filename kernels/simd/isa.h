@@ -27,6 +27,8 @@ struct Machine {
   // Intel's cores share a dozen buffers among misses, prefetch instructions and streaming stores.
   // Only the hardware's own prefetcher, which needs long runs, gets past that.
   bool has_few_line_buffers = false;
+  // Whether it has Int16Kernels, and they outrun FP32: AVX2, or AVX-512 with VNNI.
+  bool has_int16_products = false;
 
   static Machine Host();
   static Machine Host(Isa isa);

@@ -12,6 +12,7 @@
 #include "kernels/base/shape.h"
 #include "kernels/simd/isa.h"
 #include "kernels/simd/pointwise.h"
+#include "kernels/simd/prefetch_queue.h"
 
 namespace cuboid {
 
@@ -103,32 +104,6 @@ struct TileTarget {
   int64_t first_column;
   int64_t column_step;
   int64_t columns;
-};
-
-// Memory that the transforms will want next. The products fetch it a line at a time as they go,
-// when the memory bus is otherwise idle.
-struct PrefetchQueue {
-  struct Span {
-    const float* begin;
-    const float* end;
-  };
-  std::array<Span, 256> spans;
-  size_t size = 0;
-  size_t next = 0;
-  int64_t floats = 0;
-  // The floats to fetch with each step of a register tile, at most a cache line.
-  int64_t pace = 0;
-
-  // What does not fit is simply not fetched early.
-  void Add(const float* begin, const float* end) {
-    if (size == spans.size()) return;
-    spans[size++] = {begin, end};
-    floats += end - begin;
-  }
-  // A burst would stall the products, so the fetching lasts about as long as they do.
-  void SpreadOver(int64_t steps) {
-    pace = std::min<int64_t>(floats / std::max<int64_t>(steps, 1) + 1, 16);
-  }
 };
 
 // With wide vectors, a last panel that would be partly empty takes two inputs at once instead, so

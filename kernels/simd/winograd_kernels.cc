@@ -7,19 +7,6 @@ namespace {
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 
-// Where the floats for the next `steps` start, or `idle` if the queue is empty.
-HWY_INLINE const float* Take(PrefetchQueue& queue, int64_t steps, const float* idle) {
-  if (queue.next == queue.size) return idle;
-  PrefetchQueue::Span& span = queue.spans[queue.next];
-  const float* first = span.begin;
-  if (span.end - first > steps * queue.pace) {
-    span.begin += steps * queue.pace;
-  } else {
-    ++queue.next;
-  }
-  return first;
-}
-
 // Multiplies `tiles`, kRows at a time, for the outputs from `vector` on. Each of the kVectors sums
 // of a tile takes kFold inputs at once.
 template <int kRows, int kVectors, int kFold, bool kGathered>
@@ -54,7 +41,7 @@ HWY_NOINLINE void MultiplyTiles(const PointProduct& product, Range tiles, int64_
         Prefetch(input, next + at);
       }
       const int64_t steps = Opaque(std::min<int64_t>(left, kLanes));
-      const float* wanted = Take(queue, steps, weights);
+      const float* wanted = queue.Take(steps, weights);
       int64_t k = 0;
       do {
         CUBOID_UNROLL for (int i = 0; i < kFold; ++i) Prefetch<2>(wanted, (k + i) * pace);

@@ -8,6 +8,7 @@
 #include "kernels/ops/conv/depth_winograd.h"
 #include "kernels/ops/conv/depthwise.h"
 #include "kernels/ops/conv/direct.h"
+#include "kernels/ops/conv/int16_direct.h"
 #include "kernels/ops/conv/narrow.h"
 #include "kernels/ops/conv/winograd.h"
 #include "kernels/ops/conv/winograd_choice.h"
@@ -50,8 +51,11 @@ OperatorPtr op::Conv::Choose(const Target& target, Specs inputs) const {
   const double narrow = NarrowCost(machine, problem).value_or(kNever);
   const double depth =
       may_transform ? DepthWinogradCost(machine, problem).value_or(kNever) : kNever;
-  const double least = std::min({direct, narrow, depth, tile ? tile->cost : kNever});
-  if (tile && tile->cost == least) return PlanWinograd(machine, problem, tile->shape);
+  const double int16 = Int16DirectCost(machine, problem).value_or(kNever);
+  const double least = std::min({direct, narrow, depth, int16, tile ? tile->cost : kNever});
+  if (tile && tile->cost == least)
+    return PlanWinograd(machine, problem, tile->shape, tile->products);
+  if (int16 == least) return PlanInt16Direct(machine, problem);
   if (depth == least) return PlanDepthWinograd(machine, problem);
   return narrow == least ? PlanNarrow(machine, problem) : PlanDirect(machine, problem);
 }

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 
 #include "kernels/base/text.h"
-#include "kernels/ops/conv/direct.h"
+#include "kernels/ops/conv/spare_direct.h"
 #include "kernels/ops/conv/winograd_choice.h"
 #include "kernels/ops/conv/winograd_filter.h"
 #include "kernels/ops/conv/winograd_tiles.h"
@@ -22,7 +21,8 @@ constexpr int64_t kProductTiles = 24;
 
 // The transforms are bound by the bytes that they move, and a half-empty vector takes as many as a
 // full one.
-Isa IsaFor(const Machine& machine, const ConvProblem& problem) {
+Isa IsaFor(const Machine& machine, const ConvProblem& problem, Products products) {
+  if (products == Products::kInt16) return machine.isa;
   const bool fills_half = 2 * std::max(problem.inputs, problem.outputs) <=
                           KernelsFor<WinogradKernels>(machine.isa).lanes;
   return machine.isa == Isa::kAvx512 && fills_half ? Isa::kAvx2 : machine.isa;
@@ -30,30 +30,37 @@ Isa IsaFor(const Machine& machine, const ConvProblem& problem) {
 
 class WinogradConv : public Operator {
  public:
-  WinogradConv(const Machine& machine, const ConvProblem& problem, const TileShape& shape)
+  WinogradConv(const Machine& machine, const ConvProblem& problem, const TileShape& shape,
+               Products products)
       : Operator(problem.Output()),
         machine_(machine),
         problem_(problem),
         shape_(shape),
         layout_(shape),
-        kernels_(KernelsFor<WinogradKernels>(IsaFor(machine, problem))),
-        direct_(PlanDirect(machine, problem)),
+        kernels_(KernelsFor<WinogradKernels>(IsaFor(machine, problem, products))),
+        int16_(products == Products::kInt16 ? &KernelsFor<Int16Kernels>(machine.isa) : nullptr),
+        int16_filter_(problem, kernels_.lanes, PointCount(shape), 1),
         depth_(problem.geometry.axes[0], shape[0]),
         height_(problem.geometry.axes[1], shape[1]),
         width_(problem.geometry.axes[2], shape[2]),
         input_vectors_(CeilDiv(problem.inputs, kernels_.lanes)),
         output_vectors_(CeilDiv(problem.outputs, kernels_.lanes)),
         tile_floats_(kTileSlots * kernels_.lanes),
-        point_weights_(PointWeights(problem, kernels_.lanes)),
-        filter_bytes_(RoundUp(CheckedMul(point_weights_, PointCount(shape) * 4), kCacheLine)),
+        point_weights_(int16_ ? int16_filter_.matrix_floats()
+                              : PointWeights(problem, kernels_.lanes)),
+        filter_bytes_(int16_
+                          ? int16_filter_.bytes()
+                          : RoundUp(CheckedMul(point_weights_, PointCount(shape) * 4), kCacheLine)),
+        spare_(machine, problem, filter_bytes_),
         layer_tiles_(height_.count() * width_.count()),
         all_tiles_(layer_tiles_ * depth_.count() * problem.geometry.batch),
         thread_block_(std::min(ThreadBlockTiles(), all_tiles_)),
-        plane_cycles_(WinogradCost(machine, problem, shape) /
+        plane_cycles_(WinogradCost(machine, problem, shape, products) /
                       static_cast<double>(depth_.axis().output)) {}
 
   std::string algorithm() const override {
-    return StrCat("Winograd ", depth_.outputs(), "x", height_.outputs(), "x", width_.outputs());
+    return StrCat("Winograd ", depth_.outputs(), "x", height_.outputs(), "x", width_.outputs(),
+                  int16_ ? " INT16" : "");
   }
 
   bool TakesVoxelStrides() const override { return true; }
@@ -68,7 +75,7 @@ class WinogradConv : public Operator {
   }
 
   std::optional<Range> InputPlanes(int input, Range planes) const override {
-    return direct_->InputPlanes(input, planes);
+    return spare_.op()->InputPlanes(input, planes);
   }
 
   int64_t Portions(Range planes) const override {
@@ -84,8 +91,8 @@ class WinogradConv : public Operator {
         saving == Saving::kPlanes
             ? ChooseTile(machine_, problem_, depth_.outputs() - 1)
             : ChooseTile(machine_, problem_, depth_.outputs(), PointCount(shape_) - 1);
-    if (!choice || choice->cost > direct_->cost()) return direct_;
-    return PlanWinograd(machine_, problem_, choice->shape);
+    if (!choice || choice->cost > spare_.op()->cost()) return spare_.op();
+    return PlanWinograd(machine_, problem_, choice->shape, choice->products);
   }
 
   int64_t ScratchBytes(int threads) const override {
@@ -96,19 +103,21 @@ class WinogradConv : public Operator {
                             kCacheLine));
   }
 
-  // Room for direct_'s filter follows a flag that says whether it is there. Only a tile that is not
-  // finite needs it, so those pages are seldom touched, and take no memory until they are.
   std::optional<Packing> packing() const override {
-    const Packing direct = direct_->packing().value_or(Packing{});
-    return Packing{1, filter_bytes_ + kCacheLine + direct.bytes,
-                   StrCat("winograd ", static_cast<int>(shape_[0]), static_cast<int>(shape_[1]),
-                          static_cast<int>(shape_[2]), " ", direct.key)};
+    return spare_.PackingAfter(StrCat("winograd ", static_cast<int>(shape_[0]),
+                                      static_cast<int>(shape_[1]), static_cast<int>(shape_[2]),
+                                      int16_ ? " int16" : ""));
   }
 
   void Pack(const Team& team, const std::byte* weights, std::byte* packed) const override {
-    TransformFilter(team, problem_, shape_, kernels_.lanes, reinterpret_cast<const float*>(weights),
-                    reinterpret_cast<float*>(packed));
-    new (packed + filter_bytes_) std::once_flag;
+    const auto* filter = reinterpret_cast<const float*>(weights);
+    if (int16_) {
+      TransformFilter(team, problem_, shape_, int16_filter_, filter, packed);
+    } else {
+      TransformFilter(team, problem_, shape_, kernels_.lanes, filter,
+                      reinterpret_cast<float*>(packed));
+    }
+    spare_.Reset(packed);
   }
 
   void Run(const RunArguments& arguments) const override {
@@ -145,11 +154,12 @@ class WinogradConv : public Operator {
 
   bool GathersRows() const { return input_vectors_ >= 16 && output_vectors_ >= 12; }
 
-  // The scratch that starts with this much for each thread, for gathered rows or for direct_.
+  // The scratch that starts with this much for each thread, for gathered rows or for spare_.
   int64_t PrivateBytes() const {
     const int64_t rows = GathersRows() ? kProductTiles + kernels_.tile_rows : 0;
-    return std::max(RoundUp(rows * input_vectors_ * kernels_.lanes * 4, kCacheLine),
-                    direct_->ScratchBytes(1));
+    return std::max(int16_ ? 2 * int16_->RowBytes(input_vectors_)
+                           : RoundUp(rows * input_vectors_ * kernels_.lanes * 4, kCacheLine),
+                    spare_.op()->ScratchBytes(1));
   }
 
   bool FilterIsHuge() const { return filter_bytes_ > machine_.l3_bytes / 2; }
@@ -228,7 +238,7 @@ class WinogradConv : public Operator {
         PrefetchQueue queue;
         // A point's weights are read once for each product, so the first needs them all soon.
         const int64_t lead =
-            part.size() > kProductTiles
+            int16_ || part.size() > kProductTiles
                 ? point_weights_
                 : problem_.inputs * std::min<int64_t>(output_vectors_, 4) * kernels_.lanes;
         queue.Add(weights + run.begin * point_weights_ + lead, weights + run.end * point_weights_);
@@ -335,6 +345,15 @@ class WinogradConv : public Operator {
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     queue.SpreadOver(points.size() * problem_.inputs * std::max<int64_t>(output_vectors_ / 2, 1) *
                      CeilDiv(input.tiles.size(), kernels_.tile_rows));
+    if (int16_) {
+      // Its tiles all fit one bank.
+      const int64_t first = points.begin * kernels_.lanes;
+      return int16_->multiply_points(
+          {input.points + first, output.points + first, input.vector_stride, input.tiles.size(),
+           points.size(), int16_filter_.Matrix(arguments.packed_weights, points.begin),
+           point_weights_},
+          queue, arguments.scratch + thread * PrivateBytes());
+    }
     PointProduct product = {.vector_stride = input.vector_stride,
                             .inputs = problem_.inputs,
                             .outputs = problem_.outputs};
@@ -402,13 +421,8 @@ class WinogradConv : public Operator {
   }
 
   // The transforms spread a NaN or an Inf over the whole tile; it belongs only in its own stencils.
-  void ComputeDirectly(RunArguments arguments, const Row& row, const TileTarget& target,
+  void ComputeDirectly(const RunArguments& arguments, const Row& row, const TileTarget& target,
                        int thread) const {
-    auto* flag = const_cast<std::byte*>(arguments.packed_weights) + filter_bytes_;
-    std::call_once(*reinterpret_cast<std::once_flag*>(flag),
-                   [&] { direct_->Pack({}, arguments.inputs[1].data, flag + kCacheLine); });
-    arguments.packed_weights = flag + kCacheLine;
-    arguments.output_is_cold = false;
     std::byte* scratch = arguments.scratch + thread * PrivateBytes();
     // Neighbouring columns go together, unless other lattices lie between them.
     const int64_t together = target.column_step == 1 ? target.columns : 1;
@@ -417,8 +431,7 @@ class WinogradConv : public Operator {
         const int64_t y = height_.Output(row.start[1], h);
         for (int64_t w = 0; w < target.columns; w += together) {
           const int64_t x = target.first_column + w * target.column_step;
-          direct_->RunAllParts(arguments,
-                               {PlaneOf(row, d), {y, y + 1}, {x, x + together}, 0, scratch});
+          spare_.Run(arguments, {PlaneOf(row, d), {y, y + 1}, {x, x + together}, 0, scratch});
         }
       }
     }
@@ -429,7 +442,8 @@ class WinogradConv : public Operator {
   TileShape shape_;
   TileLayout layout_;
   const WinogradKernels& kernels_;
-  std::shared_ptr<const StencilOperator> direct_;
+  const Int16Kernels* int16_;  // Null for FP32 products.
+  Int16Filter int16_filter_;
   AxisTiles depth_;
   AxisTiles height_;
   AxisTiles width_;
@@ -438,6 +452,7 @@ class WinogradConv : public Operator {
   int64_t tile_floats_;
   int64_t point_weights_;
   int64_t filter_bytes_;
+  SpareDirect spare_;
   int64_t layer_tiles_;  // The tiles at one depth.
   int64_t all_tiles_;
   int64_t thread_block_;
@@ -446,9 +461,9 @@ class WinogradConv : public Operator {
 
 }  // namespace
 
-OperatorPtr PlanWinograd(const Machine& machine, const ConvProblem& problem,
-                         const TileShape& shape) {
-  return std::make_shared<WinogradConv>(machine, problem, shape);
+OperatorPtr PlanWinograd(const Machine& machine, const ConvProblem& problem, const TileShape& shape,
+                         Products products) {
+  return std::make_shared<WinogradConv>(machine, problem, shape, products);
 }
 
 }  // namespace cuboid

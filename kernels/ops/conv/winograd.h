@@ -4,12 +4,12 @@
 #pragma once
 
 #include "kernels/ops/conv/problem.h"
-#include "kernels/simd/winograd.h"
+#include "kernels/ops/conv/winograd_choice.h"
 
 namespace cuboid {
 
 // `shape` is one of PossibleTiles(problem).
-OperatorPtr PlanWinograd(const Machine& machine, const ConvProblem& problem,
-                         const TileShape& shape);
+OperatorPtr PlanWinograd(const Machine& machine, const ConvProblem& problem, const TileShape& shape,
+                         Products products = Products::kFp32);
 
 }  // namespace cuboid

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "kernels/base/memory.h"
+#include "kernels/ops/conv/int16_filter.h"
 #include "kernels/ops/conv/winograd_filter.h"
 #include "kernels/ops/conv/winograd_tiles.h"
 
@@ -34,29 +36,38 @@ double ErrorGrowth(const TileShape& shape) {
 
 }  // namespace
 
-std::vector<TileShape> PossibleTiles(const ConvProblem& problem) {
+std::vector<TileShape> PossibleTiles(const ConvProblem& problem, Products products) {
   std::vector<TileShape> shapes;
   if (problem.groups > 1) return shapes;
-  const double exact_growth = ErrorGrowth({TileAxis::kF4x3, TileAxis::kF4x3, TileAxis::kF4x3});
+  double most_growth = ErrorGrowth({TileAxis::kF4x3, TileAxis::kF4x3, TileAxis::kF4x3});
+  if (products == Products::kInt16) {
+    // A row's inputs share its bits, so the error also grows with the root of their number.
+    constexpr double kMostInputs = 256;
+    most_growth *= std::min(std::sqrt(kMostInputs / static_cast<double>(problem.inputs)), 1.0);
+  } else if (problem.precision == Precision::kFast) {
+    most_growth = std::numeric_limits<double>::infinity();
+  }
   for (const TileAxis depth : PossibleAxes(problem.geometry.axes[0])) {
     for (const TileAxis height : PossibleAxes(problem.geometry.axes[1])) {
       for (const TileAxis width : PossibleAxes(problem.geometry.axes[2])) {
         const TileShape shape = {depth, height, width};
-        if (problem.precision == Precision::kFast || ErrorGrowth(shape) <= exact_growth) {
-          shapes.push_back(shape);
-        }
+        if (ErrorGrowth(shape) <= most_growth) shapes.push_back(shape);
       }
     }
   }
   return shapes;
 }
 
-double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape) {
+double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape,
+                    Products products) {
   // Fitted to measurements, in the time of one vector multiply-add.
   constexpr double kInputCostPerPoint = 13;
   constexpr double kOutputCostPerPoint = 6;
   constexpr double kStoreCost = 12;
   constexpr double kTileOverhead = 300;
+  constexpr double kRoundingCost = 4;
+  constexpr double kRescalingCost = 2;
+  constexpr double kRowCost = 4;
   // A filter that outgrows the caches is read from memory once for each block of tiles.
   constexpr double kMemoryBytesPerCycle = 4;
   constexpr double kTilesPerFilterPass = 96;
@@ -73,13 +84,19 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
     voxels *= SizesOf(shape[i]).outputs;
   }
   const int64_t point_vectors = PointWeights(problem, lanes) / lanes;
-  const double weight_vectors = points * static_cast<double>(point_vectors);
-  const double filter_bytes = weight_vectors * static_cast<double>(lanes * 4);
+  double point_cost = static_cast<double>(point_vectors);
+  double filter_bytes = points * static_cast<double>(point_vectors * lanes * 4);
+  if (products == Products::kInt16) {
+    const double padded = input_vectors * output_vectors * static_cast<double>(lanes);
+    point_cost = padded * Int16ProductCost(machine) + input_vectors * kRoundingCost +
+                 output_vectors * kRescalingCost + kRowCost;
+    filter_bytes = points * padded * static_cast<double>(lanes * 2);
+  }
   const double loading =
       filter_bytes / kMemoryBytesPerCycle * std::ceil(tiles / kTilesPerFilterPass);
   // A register tile needs about eight sums to hide the latency of each.
   const double stalls = std::max(8 / (output_vectors * kernels.tile_rows), 1.0);
-  const double products = std::max(tiles, 4.0) * weight_vectors * stalls;
+  const double multiplying = std::max(tiles, 4.0) * points * point_cost * stalls;
   // Small voxels a dilation apart share their cache lines with other lattices.
   const double scatter =
       problem.geometry.axes[2].dilation > 1 && problem.inputs * 8 <= kCacheLine ? 1.5 : 1;
@@ -87,16 +104,19 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
       points * input_vectors * kInputCostPerPoint * scatter +
       (points * kOutputCostPerPoint + voxels * kStoreCost * scatter) * output_vectors;
   // Loading overlaps with the products, though not wholly.
-  return std::hypot(products, loading) + tiles * (transforms + kTileOverhead);
+  return std::hypot(multiplying, loading) + tiles * (transforms + kTileOverhead);
 }
 
 std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,
                                          int max_depth, int64_t max_points) {
   std::optional<WinogradChoice> best;
-  for (const TileShape& shape : PossibleTiles(problem)) {
-    if (SizesOf(shape[0]).outputs > max_depth || PointCount(shape) > max_points) continue;
-    const double cost = WinogradCost(machine, problem, shape);
-    if (!best || cost < best->cost) best = {shape, cost};
+  for (const Products products : {Products::kFp32, Products::kInt16}) {
+    if (products == Products::kInt16 && !AllowsInt16(machine, problem)) break;
+    for (const TileShape& shape : PossibleTiles(problem, products)) {
+      if (SizesOf(shape[0]).outputs > max_depth || PointCount(shape) > max_points) continue;
+      const double cost = WinogradCost(machine, problem, shape, products);
+      if (!best || cost < best->cost) best = {shape, products, cost};
+    }
   }
   return best;
 }

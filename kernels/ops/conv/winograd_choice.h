@@ -8,14 +8,19 @@
 
 namespace cuboid {
 
+enum class Products { kFp32, kInt16 };
+
 struct WinogradChoice {
   TileShape shape;
+  Products products;
   double cost;  // As DirectCost.
 };
 
 // Every tile that computes the problem to its precision, whatever it costs.
-std::vector<TileShape> PossibleTiles(const ConvProblem& problem);
-double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape);
+std::vector<TileShape> PossibleTiles(const ConvProblem& problem,
+                                     Products products = Products::kFp32);
+double WinogradCost(const Machine& machine, const ConvProblem& problem, const TileShape& shape,
+                    Products products);
 
 // The cheapest tile with at most `max_depth` outputs along the depth and `max_points` points, if
 // there is one.

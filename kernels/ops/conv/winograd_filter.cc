@@ -28,9 +28,7 @@ Eigen::MatrixXd AxisTransform(TileAxis axis) {
   return transform;
 }
 
-constexpr int kBatch = 8;
-using Batch = Eigen::Array<double, kBatch, 1>;
-using Cube = std::array<Batch, kMaxTilePoints>;
+using Cube = std::array<WeightBatch, kMaxTilePoints>;
 
 // Transforms the middle axis of [outer][taps][inner].
 void TransformAxis(const Eigen::MatrixXd& transform, int64_t outer, int64_t inner, const Cube& from,
@@ -38,7 +36,7 @@ void TransformAxis(const Eigen::MatrixXd& transform, int64_t outer, int64_t inne
   for (int64_t i = 0; i < outer; ++i) {
     for (int64_t p = 0; p < transform.rows(); ++p) {
       for (int64_t j = 0; j < inner; ++j) {
-        Batch sum = Batch::Zero();
+        WeightBatch sum = WeightBatch::Zero();
         for (int64_t k = 0; k < transform.cols(); ++k) {
           sum += transform(p, k) * from[(i * transform.cols() + k) * inner + j];
         }
@@ -47,6 +45,30 @@ void TransformAxis(const Eigen::MatrixXd& transform, int64_t outer, int64_t inne
     }
   }
 }
+
+class TileTransform {
+ public:
+  TileTransform(const ConvProblem& problem, const TileShape& shape)
+      : axes_{AxisTransform(shape[0]), AxisTransform(shape[1]), AxisTransform(shape[2])} {
+    for (int64_t tap = 0; tap < problem.geometry.taps(); ++tap) {
+      tap_offsets_.push_back(problem.TapOffset(tap));
+    }
+  }
+
+  // read(offset) gives the weights of the tap that starts there in the filter.
+  template <typename Read>
+  void Apply(const Read& read, Cube& points) const {
+    Cube other;
+    for (size_t tap = 0; tap < tap_offsets_.size(); ++tap) other[tap] = read(tap_offsets_[tap]);
+    TransformAxis(axes_[0], 1, axes_[1].cols() * axes_[2].cols(), other, points);
+    TransformAxis(axes_[1], axes_[0].rows(), axes_[2].cols(), points, other);
+    TransformAxis(axes_[2], axes_[0].rows() * axes_[1].rows(), 1, other, points);
+  }
+
+ private:
+  std::array<Eigen::MatrixXd, 3> axes_;
+  std::vector<int64_t> tap_offsets_;
+};
 
 }  // namespace
 
@@ -63,13 +85,9 @@ int64_t PointWeights(const ConvProblem& problem, int64_t lanes) {
 
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      int64_t lanes, const float* filter, float* transformed) {
-  const std::array axes = {AxisTransform(shape[0]), AxisTransform(shape[1]),
-                           AxisTransform(shape[2])};
+  const TileTransform transform(problem, shape);
   const int64_t point_weights = PointWeights(problem, lanes);
   const int64_t points = PointCount(shape);
-  std::vector<int64_t> tap_offsets(problem.geometry.taps());
-  for (int64_t tap = 0; tap < std::ssize(tap_offsets); ++tap)
-    tap_offsets[tap] = problem.TapOffset(tap);
 
   const int64_t panels = CeilDiv(problem.outputs, 2 * lanes);
   ParallelFor(team, panels * problem.inputs, [&](int64_t task, int) {
@@ -78,33 +96,43 @@ void TransformFilter(const Team& team, const ConvProblem& problem, const TileSha
     const ProductPanel panel(lanes, problem.outputs - first);
     if (first_input % panel.fold != 0) return;
     const int64_t width = panel.outputs * panel.fold;
-    Cube a;
-    Cube b;
-    for (int64_t o = 0; o < width; o += kBatch) {
-      std::array<int64_t, kBatch> offsets;
-      for (int64_t i = 0; i < kBatch; ++i) {
+    Cube cube;
+    for (int64_t o = 0; o < width; o += kBatchOutputs) {
+      std::array<int64_t, kBatchOutputs> offsets;
+      for (int64_t i = 0; i < kBatchOutputs; ++i) {
         const int64_t input = first_input + (o + i) % panel.fold;
         const int64_t output = first + (o + i) / panel.fold;
         offsets[i] = input < problem.inputs && output < problem.outputs
                          ? input * problem.input_stride + output * problem.output_stride
                          : -1;
       }
-      for (size_t tap = 0; tap < tap_offsets.size(); ++tap) {
-        for (int64_t i = 0; i < kBatch; ++i) {
-          a[tap][i] = offsets[i] < 0 ? 0 : filter[tap_offsets[tap] + offsets[i]];
-        }
-      }
-      TransformAxis(axes[0], 1, axes[1].cols() * axes[2].cols(), a, b);
-      TransformAxis(axes[1], axes[0].rows(), axes[2].cols(), b, a);
-      TransformAxis(axes[2], axes[0].rows() * axes[1].rows(), 1, a, b);
+      const auto read = [&](int64_t tap) {
+        WeightBatch batch;
+        for (int64_t i = 0; i < kBatchOutputs; ++i)
+          batch[i] = offsets[i] < 0 ? 0 : filter[tap + offsets[i]];
+        return batch;
+      };
+      transform.Apply(read, cube);
       float* to = transformed + first * problem.inputs + first_input * panel.outputs + o;
       for (int64_t point = 0; point < points; ++point) {
-        const Eigen::Array<float, kBatch, 1> rounded = b[point].cast<float>();
-        std::copy_n(rounded.data(), std::min<int64_t>(kBatch, width - o),
+        const Eigen::Array<float, kBatchOutputs, 1> rounded = cube[point].cast<float>();
+        std::copy_n(rounded.data(), std::min<int64_t>(kBatchOutputs, width - o),
                     to + point * point_weights);
       }
     }
   });
+}
+
+void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
+                     const Int16Filter& layout, const float* filter, std::byte* packed) {
+  const TileTransform transform(problem, shape);
+  const auto read = [&](int64_t /*tap*/, int64_t input, int64_t first, std::span<WeightBatch> to) {
+    Cube cube;
+    transform.Apply([&](int64_t tap) { return ReadBatch(problem, filter + tap, input, first); },
+                    cube);
+    std::copy_n(cube.begin(), to.size(), to.begin());
+  };
+  layout.Pack(team, filter, read, packed);
 }
 
 std::vector<float> TransformFilterDepth(const ConvProblem& problem, TileAxis axis,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/ops/conv/int16_filter.h"
 #include "kernels/ops/conv/problem.h"
 #include "kernels/simd/winograd.h"
 
@@ -17,6 +18,10 @@ int64_t PointWeights(const ConvProblem& problem, int64_t lanes);
 // Writes PointProduct::weights for each point in turn.
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      int64_t lanes, const float* filter, float* transformed);
+
+// The same with a matrix of integers for each point.
+void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
+                     const Int16Filter& layout, const float* filter, std::byte* packed);
 
 // Along the depth alone: a dense [point][H][W][I][O].
 std::vector<float> TransformFilterDepth(const ConvProblem& problem, TileAxis axis,

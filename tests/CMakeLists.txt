@@ -31,8 +31,8 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CROSSCOMPILING)
   target_compile_options(crew_tsan_test PRIVATE -fsanitize=thread -g1)
   target_link_options(crew_tsan_test PRIVATE -fsanitize=thread)
 endif()
-cuboid_test(stencil_test SOURCES kernels/ops/stencil_test.cc kernels/graph/graph_test.cc
-  LIBRARIES cuboid_test_support)
+cuboid_test(stencil_test SOURCES kernels/ops/stencil_test.cc kernels/ops/int16_test.cc
+  kernels/graph/graph_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(generic_test SOURCES kernels/ops/generic_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(long_work_test SOURCES kernels/ops/long_work_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(rearrange_test SOURCES kernels/rearrange/*.cc LIBRARIES cuboid_test_support)

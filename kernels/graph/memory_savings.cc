@@ -12,6 +12,8 @@ using Saving = Operator::Saving;
 // A network's deep layers have most of its weights and little of its work, and a large tile makes
 // their weights eight times larger. Smaller tiles there save much for a few percent of the time.
 constexpr double kShareOfTimeForLighterWeights = 0.08;
+// Even a quick network may give this much, which is about a hundredth of a second.
+constexpr double kLeastCostForLighterWeights = 1e8;
 constexpr int64_t kHeavyWeightBytes = int64_t{1} << 20;
 constexpr int64_t kHeavyProgramBytes = int64_t{64} << 20;
 
@@ -69,6 +71,7 @@ void UseLighterWeights(Program& program) {
     packed = CheckedAdd(packed, PackedBytes(*action.op));
     offer(action);
   }
+  allowance = std::max(allowance, kLeastCostForLighterWeights);
   while (!trades.empty() && packed > kHeavyProgramBytes) {
     const Trade trade = std::move(trades.extract(trades.begin()).mapped());
     if (trade.cost > allowance) continue;

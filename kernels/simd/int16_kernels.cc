@@ -47,7 +47,6 @@ HWY_NOINLINE void RoundPoint(const Int16Points& points, const float* first, int6
   RoundRows<kRows>(PointRows<kFull>{points, first, count}, rounded);
 }
 
-// Fetches the rows at `next` meanwhile.
 template <int kRows, int kVectors>
 HWY_INLINE void MultiplyPanel(const float* rounded, const float* panel, int64_t vectors,
                               int64_t count, float* output, int64_t vector_stride,
@@ -65,7 +64,7 @@ HWY_INLINE void MultiplyPanel(const float* rounded, const float* panel, int64_t 
   }
 }
 
-// `later` is the input that is rounded next.
+// Meanwhile it fetches `later`, the input that is rounded next.
 template <int kRows>
 HWY_NOINLINE void MultiplyPoint(const Int16Points& points, const float* rounded, const float* panel,
                                 int64_t count, float* output, const float* later,
@@ -165,10 +164,25 @@ struct Patches {
   }
 };
 
+// Fetches what a tile's epilogue will read or write.
+template <int kRows, int64_t kChannels, typename T>
+HWY_INLINE void PrefetchVoxels(Voxels<T> plane, const int64_t* voxels, int64_t first_channel) {
+  if (!plane.data) return;
+  CUBOID_UNROLL for (int m = 0; m < kRows; ++m) {
+    CUBOID_UNROLL for (int64_t c = 0; c < kChannels; c += kLineFloats) {
+      Prefetch(plane.data, voxels[m] * plane.stride + first_channel + c);
+    }
+  }
+}
+
 template <int kRows, int kVectors>
 HWY_NOINLINE void ConvolvePanel(const Patches& patches, const float* rounded, const float* panel,
                                 Range channels, const OutputPlane& plane, bool is_finite,
                                 PrefetchQueue& queue) {
+  constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
+  if (!plane.streaming) PrefetchVoxels<kRows, kWidth>(plane.output, patches.voxels, channels.begin);
+  PrefetchVoxels<kRows, kWidth>(plane.residual, patches.voxels, channels.begin);
+  PrefetchVoxels<kRows, kWidth>(plane.late_residual, patches.voxels, channels.begin);
   const int64_t vectors = CeilDiv(patches.matrix.inputs, kLanes);
   Vector sum[kRows][kVectors];
   Clear(sum);
@@ -203,23 +217,56 @@ HWY_NOINLINE void ConvolvePatches(Patches& patches, Range channels, const Output
   }
 }
 
-// Asks for the inputs of `count` voxels, from the region's voxel `first` on.
-void QueueInputs(const StencilRegion& region, const float* input, int64_t channels, int64_t first,
-                 int64_t count, PrefetchQueue& queue) {
+// Asks for the inputs of `count` neighbours in a row.
+HWY_INLINE void QueueInputs(const StencilRegion& region, const float* first, int64_t count,
+                            int64_t channels, PrefetchQueue& queue) {
   const int64_t reach = (region.taps_per_row - 1) * region.input_tap_step;
-  for (const int64_t end = first + count; first < end;) {
-    const int64_t column = first % region.columns;
-    const int64_t columns = std::min(region.columns - column, end - first);
-    const float* start =
-        input + first / region.columns * region.input_row_step + column * region.input_column_step;
-    const int64_t last = (columns - 1) * region.input_column_step + std::max<int64_t>(reach, 0);
-    for (const TapRow& row : std::span(region.tap_rows, region.tap_row_count)) {
-      queue.Add(start + row.input_offset + std::min<int64_t>(reach, 0),
-                start + row.input_offset + last + channels);
-    }
-    first += columns;
+  const int64_t begin = std::min<int64_t>(reach, 0);
+  const int64_t end =
+      (count - 1) * region.input_column_step + std::max<int64_t>(reach, 0) + channels;
+  for (const TapRow& row : std::span(region.tap_rows, region.tap_row_count)) {
+    queue.Add(first + row.input_offset + begin, first + row.input_offset + end);
   }
 }
+
+// Deals a region's voxels out in tiles, which run on from one row into the next.
+class PatchWalker {
+ public:
+  PatchWalker(const StencilRegion& region, const float* input) : region_(region), input_(input) {}
+
+  // Leaves no voxels once the region is done.
+  HWY_INLINE void Take(Patches& patches, PrefetchQueue& queue) {
+    int64_t count = 0;
+    while (count < kInt16Rows && row_ < region_.rows) {
+      const int64_t run = std::min(region_.columns - column_, kInt16Rows - count);
+      const float* input =
+          input_ + row_ * region_.input_row_step + column_ * region_.input_column_step;
+      const int64_t voxel =
+          region_.first_voxel + row_ * region_.voxel_row_step + column_ * region_.voxel_column_step;
+      QueueInputs(region_, input, run, patches.matrix.inputs, queue);
+      const int64_t input_step = region_.input_column_step;
+      const int64_t voxel_step = region_.voxel_column_step;
+      for (int64_t i = 0; i < run; i = Opaque(i + 1), ++count) {
+        patches.inputs[count] = input + i * input_step;
+        patches.voxels[count] = voxel + i * voxel_step;
+      }
+      if ((column_ += run) < region_.columns) continue;
+      column_ = 0;
+      ++row_;
+    }
+    patches.count = count;
+    for (; count > 0 && count < kInt16Rows; ++count) {
+      patches.inputs[count] = patches.inputs[0];
+      patches.voxels[count] = patches.voxels[0];
+    }
+  }
+
+ private:
+  const StencilRegion& region_;
+  const float* input_;
+  int64_t row_ = 0;
+  int64_t column_ = 0;
+};
 
 void Convolve(const StencilRegion& region, const float* input, const Int16Matrix& matrix,
               Range channels, const OutputPlane& plane, std::byte* scratch,
@@ -228,32 +275,17 @@ void Convolve(const StencilRegion& region, const float* input, const Int16Matrix
       ConvolvePatches<kRowGranule>, ConvolvePatches<2 * kRowGranule>, ConvolvePatches<kInt16Rows>};
   const int64_t steps = region.tap_row_count * region.taps_per_row *
                         RoundUp(matrix.inputs, kLanes) * CeilDiv(channels.size(), kPanelOutputs);
-  const int64_t voxels = region.rows * region.columns;
-  Patches patches = {region, matrix};
+  Patches both[] = {{region, matrix}, {region, matrix}};
   PrefetchQueue queue;
-  int64_t row = 0;
-  int64_t column = 0;
-  for (int64_t done = 0; done < voxels;) {
-    patches.count = std::min<int64_t>(voxels - done, kInt16Rows);
-    for (int64_t m = 0; m < patches.count; ++m) {
-      patches.inputs[m] = input + row * region.input_row_step + column * region.input_column_step;
-      patches.voxels[m] =
-          region.first_voxel + row * region.voxel_row_step + column * region.voxel_column_step;
-      if (++column < region.columns) continue;
-      column = 0;
-      ++row;
-    }
-    for (int64_t m = patches.count; m < kInt16Rows; ++m) {
-      patches.inputs[m] = patches.inputs[0];
-      patches.voxels[m] = patches.voxels[0];
-    }
-    done += patches.count;
+  PatchWalker walker(region, input);
+  walker.Take(both[0], queue);
+  queue.SpreadOver(steps * 3 / 4);
+  // One tile's products fetch the next one's inputs.
+  for (int now = 0; both[now].count > 0; now ^= 1) {
     queue.Clear();
-    QueueInputs(region, input, matrix.inputs, done, std::min<int64_t>(voxels - done, kInt16Rows),
-                queue);
-    queue.SpreadOver(steps * 3 / 4);
-    kByRows[(patches.count - 1) / kRowGranule](patches, channels, plane,
-                                               reinterpret_cast<float*>(scratch), queue, leave_out);
+    walker.Take(both[now ^ 1], queue);
+    kByRows[(both[now].count - 1) / kRowGranule](
+        both[now], channels, plane, reinterpret_cast<float*>(scratch), queue, leave_out);
   }
 }
 

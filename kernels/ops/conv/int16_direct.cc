@@ -25,8 +25,8 @@ int64_t PartOutputs(const Machine& machine, const ConvProblem& problem) {
 double VoxelCost(const Machine& machine, const ConvProblem& problem) {
   // Fitted to measurements, in the time of one vector multiply-add.
   constexpr double kRoundingCost = 6;
-  constexpr double kRowCost = 16;
-  constexpr double kStoreCost = 10;
+  constexpr double kRowCost = 18;
+  constexpr double kStoreCost = 8;
   const int64_t lanes = KernelsFor<Int16Kernels>(machine.isa).lanes;
   const double inputs =
       problem.TapsPerOutput() * static_cast<double>(CeilDiv(problem.inputs, lanes));

@@ -46,9 +46,12 @@ Int16Matrix Int16Filter::Matrix(const std::byte* packed, int64_t index) const {
           problem_.inputs, problem_.outputs};
 }
 
-// An input's factor is the length of all its weights, so that the balanced inputs, and their
-// squares, are about as large as the results. A weight that is not finite makes every row so.
+// An input's factor follows the length of all its weights, so that the balanced inputs follow the
+// results. A weight that is not finite makes every row so.
 void Int16Filter::WriteBalance(const Team& team, const float* filter, float* balance) const {
+  // Rows whose squares overflow are computed in FP32, but those that underflow would pass for
+  // zeros. This moves the first limit down to results of 1e10, and the second to 1e-25.
+  constexpr double kLift = 1 << 30;
   ParallelFor(team, problem_.inputs, [&](int64_t input, int) {
     double squares = 0;
     for (int64_t tap = 0; tap < problem_.geometry.taps(); ++tap) {
@@ -57,7 +60,7 @@ void Int16Filter::WriteBalance(const Team& team, const float* filter, float* bal
         squares += ReadBatch(problem_, weights, input, first).square().sum();
       }
     }
-    balance[input] = static_cast<float>(std::sqrt(squares));
+    balance[input] = static_cast<float>(std::sqrt(squares) * kLift);
   });
 }
 

@@ -51,6 +51,9 @@ std::vector<TileShape> PossibleTiles(const ConvProblem& problem, Products produc
     for (const TileAxis height : PossibleAxes(problem.geometry.axes[1])) {
       for (const TileAxis width : PossibleAxes(problem.geometry.axes[2])) {
         const TileShape shape = {depth, height, width};
+        // In a 2-D network, six outputs along one axis triple the integers' error and save a tenth.
+        if (products == Products::kInt16 && std::ranges::count(shape, TileAxis::kF6x3) > 0)
+          continue;
         if (ErrorGrowth(shape) <= most_growth) shapes.push_back(shape);
       }
     }
@@ -103,8 +106,10 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
   const double transforms =
       points * input_vectors * kInputCostPerPoint * scatter +
       (points * kOutputCostPerPoint + voxels * kStoreCost * scatter) * output_vectors;
+  // A block of the largest tiles outgrows the second-level cache.
+  const double spills = TileLayout(shape).banks > 1 ? 1.12 : 1;
   // Loading overlaps with the products, though not wholly.
-  return std::hypot(multiplying, loading) + tiles * (transforms + kTileOverhead);
+  return (std::hypot(multiplying, loading) + tiles * (transforms + kTileOverhead)) * spills;
 }
 
 std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,

@@ -28,6 +28,18 @@ SlabProducerPtr ChooseKernel(const Graph& graph, const Node& node, const Target&
   }
 }
 
+// The steps that led to a constant are gone with the graph.
+int64_t EvaluatedBytesInUse(const Graph& graph) {
+  const std::vector<int> uses = CountUses(graph);
+  int64_t bytes = 0;
+  for (size_t id = 0; id < uses.size(); ++id) {
+    const auto* constant = graph.nodes()[id].what.As<op::Constant>();
+    if (uses[id] > 0 && constant && constant->is_evaluated)
+      bytes += constant->tensor->spec().bytes();
+  }
+  return bytes;
+}
+
 // A subgraph holds its memory no longer than its output lives, so those in a row take turns.
 int64_t MostHeldBySubgraphs(const Program& program) {
   std::vector<std::pair<int64_t, int64_t>> changes;  // At which step, and by how many bytes.
@@ -114,7 +126,7 @@ class Compiler {
 
   Program Unscheduled() const {
     Program program = BuildActions(graph_, kernels_, transfers_);
-    program.folded_bytes = graph_.folded_bytes();
+    program.folded_bytes = EvaluatedBytesInUse(graph_);
     UseShallowerSlabs(program);
     UseLighterWeights(program);
     return program;

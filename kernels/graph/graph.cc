@@ -89,7 +89,7 @@ ValueId Graph::Append(Node node) {
   const int64_t bytes = node.spec.bytes();
   if (ConstantPtr folded = Fold(*this, node, folding_limit_)) {
     folded_bytes_ += bytes;
-    node = {op::Constant{std::move(folded)}, node.name, node.spec};
+    node = {op::Constant{std::move(folded), /*is_evaluated=*/true}, node.name, node.spec};
   }
   nodes_.push_back(std::move(node));
   return static_cast<ValueId>(nodes_.size() - 1);
@@ -97,7 +97,7 @@ ValueId Graph::Append(Node node) {
 
 ValueId Graph::AddEvaluated(ConstantPtr constant) {
   folded_bytes_ += constant->spec().bytes();
-  return AddConstant(std::move(constant));
+  return Add(op::Constant{std::move(constant), /*is_evaluated=*/true}, {});
 }
 
 Graph Graph::WithoutNodes() const {

@@ -23,6 +23,8 @@ struct Input {
 struct Constant {
   static constexpr std::string_view kKind = "Constant";
   ConstantPtr tensor;
+  // Whether it was worked out for this graph, and so is no part of a model's memory.
+  bool is_evaluated = false;
 
   TensorSpec Output(Specs /*inputs*/) const { return tensor->spec(); }
 };

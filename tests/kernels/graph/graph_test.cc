@@ -226,6 +226,17 @@ TEST(Graph, EvaluatesConstantsWithinItsLimit) {
   EXPECT_THROW(small.AddPointwise(small.AddConstant(net.graph().constant(y.id)), {}), Error);
 }
 
+TEST(Graph, APlanCountsOnlyTheEvaluatedConstantsThatItKeeps) {
+  Random random(9);
+  const TensorSpec spec = {kFp32, {1, 4, 64, 64, 16}};
+  Graph graph(Machine::Host());
+  ValueId mask = graph.AddConstant(std::make_shared<Tensor>(RandomTensor(random, spec)));
+  for (int i = 0; i < 5; ++i) mask = graph.AddPointwise(mask, {.activation = {Kind::kTanh}});
+  graph.AddOutput("y", graph.AddPointwise(graph.AddInput("x", spec), {.residual = mask}));
+  EXPECT_EQ(graph.folded_bytes(), 5 * spec.bytes());
+  EXPECT_EQ(Compile(graph, {})->info().resident_bytes / spec.bytes(), 1);
+}
+
 TEST(Graph, NormalisedLayersWriteOverThePlanesThatTheyHaveRead) {
   Network net(SupportedIsas().back(), 4);
   const Shape shape = {1, 120, 24, 44, 4};

@@ -66,6 +66,7 @@ Activity::~Activity() { scheduler_.KeepOnly(*this, 0); }
 Reservation::~Reservation() {
   Yield();
   const std::scoped_lock lock(scheduler_.mutex_);
+  scheduler_.yielded_ -= yielded_;
   scheduler_.AdmitLocked();
 }
 
@@ -115,6 +116,8 @@ bool Reservation::TryResize(int64_t bytes) {
 
 void Reservation::Yield() {
   const std::scoped_lock lock(scheduler_.mutex_);
+  yielded_ += bytes_;
+  scheduler_.yielded_ += bytes_;
   scheduler_.reserved_ -= std::exchange(bytes_, 0);
   if (std::exchange(has_place_, false)) --scheduler_.places_held_;
   if (ticket_) scheduler_.queue_.Remove(*ticket_, RunQueue::Ending::kOther);
@@ -390,7 +393,7 @@ bool Scheduler::FitsLocked(const Activity& activity, int64_t bytes) const {
   const auto others = admitted_.find(activity.ticket_.demand.kind);
   const bool crowded =
       others != admitted_.end() && others->second >= kAdmittedPerWorker * options_.workers;
-  return reserved_ - activity.reserved_ + bytes <=
+  return reserved_ + yielded_ - activity.reserved_ + bytes <=
          (crowded ? capacity() / 2 : LimitFor(activity, bytes));
 }
 

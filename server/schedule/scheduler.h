@@ -98,8 +98,8 @@ class Reservation {
   std::optional<Error> HoldPlace(int64_t bytes, const std::optional<Demand>& flood);
   // Returns false, and changes nothing, if there is no room.
   bool TryResize(int64_t bytes);
-  // Gives all back, for the request's own activity to take: those that wait are not admitted for
-  // it.
+  // Gives all back, for the request's own activity to take. The message may outlive that activity,
+  // so none is admitted into its memory until this is destroyed, which should follow the message.
   void Yield();
 
   int64_t bytes() const { return bytes_; }
@@ -107,6 +107,7 @@ class Reservation {
  private:
   Scheduler& scheduler_;
   int64_t bytes_ = 0;
+  int64_t yielded_ = 0;
   bool has_place_ = false;
   std::optional<RunQueue::Ticket> ticket_;
 };
@@ -204,6 +205,7 @@ class Scheduler {
   std::atomic<int64_t> set_aside_ = 0;
   int64_t reserved_ = 0;
   int64_t reserved_by_jumpers_ = 0;
+  int64_t yielded_ = 0;  // See Reservation::Yield.
   Clock::time_point last_refusal_for_memory_;
   bool stopping_ = false;
   std::vector<std::thread> workers_;

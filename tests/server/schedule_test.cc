@@ -311,6 +311,22 @@ TEST(Reservation, HoldsMemoryAndAPlaceUntilItEnds) {
   EXPECT_EQ(waiting->code(), StatusCode::kOk);
 }
 
+// The network thread may still hold a message whose job has already been refused.
+TEST(Reservation, AdmitsNobodyIntoWhatItHasYieldedUntilItEnds) {
+  Harness harness;
+  Scheduler& scheduler = harness.engine.scheduler();
+  auto message = std::make_unique<Reservation>(scheduler);
+  EXPECT_FALSE(message->HoldPlace(60 * kMiB, std::nullopt));
+  message->Yield();
+  const auto job = harness.Submit({.mib = 50});
+  const auto has_ended = [&] {
+    return job->status.wait_for(std::chrono::milliseconds(1)) == std::future_status::ready;
+  };
+  while (scheduler.load().waiting_for_memory == 0) ASSERT_FALSE(has_ended());
+  message.reset();
+  EXPECT_EQ(job->code(), StatusCode::kOk);
+}
+
 TEST(Job, WhatCannotFitIsRefusedWithTheReason) {
   Harness harness;
   const std::string message = harness.Submit({.mib = 200})->status.get().what();

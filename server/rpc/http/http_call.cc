@@ -236,10 +236,10 @@ void HttpCall::ReadInference(Rope body) {
   const bool has_little_json =
       !head_.IsCompressed() &&
       head_.Number(kJsonLengthField).value_or(body.size()) <= RequestReader::kLittleJsonBytes;
-  const auto reader = std::make_shared<RequestReader>(endpoint_, head_, std::move(body),
-                                                      reception_.options.max_message_bytes);
+  auto reader = std::make_shared<RequestReader>(endpoint_, head_, std::move(body),
+                                                reception_.options.max_message_bytes);
   while (has_little_json || (is_small && reader->body_bytes() <= kSmallRequestBytes)) {
-    if (reader->Step()) return Deliver(*reader);
+    if (reader->Step()) return Deliver(std::move(reader));
   }
   if (!reservation_) reservation_ = std::make_shared<Reservation>(reception_.engine.scheduler());
   RunAside(
@@ -247,15 +247,15 @@ void HttpCall::ReadInference(Rope body) {
         GrowReservation(reception, *reservation, reader->memory_bytes());
         return reader->Step();
       },
-      [this, reader] { Deliver(*reader); });
+      [this, reader]() mutable { Deliver(std::move(reader)); });
 }
 
-void HttpCall::Deliver(RequestReader& reader) {
-  binary_outputs_ = reader.binary_outputs();
-  const Rope message = reader.TakeMessage();
-  reception_.intake.NoteSize(connection_, message.size());
+void HttpCall::Deliver(std::shared_ptr<RequestReader> reader) {
+  binary_outputs_ = reader->binary_outputs();
   // The job reserves what it really needs. Until it has, no other may be admitted in its place.
   const std::shared_ptr<Reservation> reservation = std::move(reservation_);
+  const Rope message = std::exchange(reader, nullptr)->TakeMessage();
+  reception_.intake.NoteSize(connection_, message.size());
   if (reservation) reservation->Yield();
   handler_->OnMessage(message);
 }

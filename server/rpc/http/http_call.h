@@ -75,7 +75,7 @@ class HttpCall final : public Call, public std::enable_shared_from_this<HttpCall
   void RequireBodyWithinLimit(int64_t bytes) const;
   bool Admit(int64_t bytes);
   void ReadInference(Rope body);
-  void Deliver(RequestReader& reader);
+  void Deliver(std::shared_ptr<RequestReader> reader);
   void Answer(const Rope& message);
   void SendNextPiece();
 

@@ -48,6 +48,28 @@ class Cost:
     peak_bytes: int
 
 
+@dataclass
+class Run:
+    row: str
+    precision: str
+    size: tuple[int, ...]
+    labels: int
+    borders: float
+    cuboid: Cost
+    tool: Cost | None
+    equal: float | None
+
+    def cells(self) -> list[str]:
+        ours, tool = self.cuboid, self.tool
+        cells = [ROWS[self.row], self.precision, f"{self.labels}, {self.borders:.1%}"]
+        cells += [number(ours.seconds, " s"), number(ours.peak_bytes / 2**30, " GiB")]
+        if not tool:
+            return [*cells, *["–"] * 5]
+        cells += [number(tool.seconds, " s"), number(tool.peak_bytes / 2**30, " GiB")]
+        cells += [number(tool.seconds / ours.seconds, "×")]
+        return [*cells, f"{ours.peak_bytes / tool.peak_bytes:.0%}", f"{self.equal:.4%}"]
+
+
 def resident_bytes(root: psutil.Process) -> int:
     """Of a tree of processes. Libraries and shared memory count once, not once for each process."""
     sizes = []
@@ -121,7 +143,8 @@ def border_share(labels: np.ndarray) -> float:
     return float(np.mean(np.logical_or.reduce([inner != other for other in others])))
 
 
-def run_row(row: str, args: argparse.Namespace) -> tuple[list[str], dict[str, object]] | None:
+def run_row(row: str, args: argparse.Namespace) -> list[Run]:
+    """One run of the tool, beside one of Cuboid in each precision."""
     scan = inputs.scan(args.cache, args.size)
     with TemporaryDirectory() as scratch:
         warm, ours, theirs = (Path(scratch, name) for name in ("warm", "ours", "theirs"))
@@ -136,20 +159,16 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[list[str], dict[str, ob
         # Imports the model, unless the cache has it.
         predict(inputs.scan(args.cache, (16, 16, 16)), warm, "--disable_tta")
         if args.prepare:
-            return None
-        cost = predict(scan, ours)
-        labels = read_labels(ours)
-        data: dict[str, object] = {"row": row, "size": args.size, "cuboid": asdict(cost)}
-        data |= {"labels": len(np.unique(labels)), "borders": border_share(labels)}
-        cells = [ROWS[row], f"{data['labels']}, {data['borders']:.1%}"]
-        cells += [number(cost.seconds, " s"), number(cost.peak_bytes / 2**30, " GiB")]
-        if args.alone:
-            return [*cells, *["–"] * 5], data
-        peer = measure(commands.theirs, commands.variables)
-        data |= {"tool": asdict(peer), "equal": float(np.mean(labels == read_labels(theirs)))}
-    cells += [number(peer.seconds, " s"), number(peer.peak_bytes / 2**30, " GiB")]
-    cells += [number(peer.seconds / cost.seconds, "×"), f"{cost.peak_bytes / peer.peak_bytes:.0%}"]
-    return [*cells, f"{data['equal']:.4%}"], data
+            return []
+        costs = {each: predict(scan, ours / each, "--precision", each) for each in args.precision}
+        peer = None if args.alone else measure(commands.theirs, commands.variables)
+        runs = []
+        for precision, cost in costs.items():
+            labels = read_labels(ours / precision)
+            equal = float(np.mean(labels == read_labels(theirs))) if peer else None
+            facts = len(np.unique(labels)), border_share(labels)
+            runs.append(Run(row, precision, args.size, *facts, cost, peer, equal))
+    return runs
 
 
 def main() -> None:
@@ -163,6 +182,7 @@ def main() -> None:
         default=(512, 512, 300),
         help=f"the scan's three sides, in voxels of {inputs.SCAN_SPACING} mm",
     )
+    parser.add_argument("--precision", type=report.names, default=["exact", "fast"])
     parser.add_argument("--cache", type=Path, default=cache, help="for scans, models and imports")
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     parser.add_argument("--alone", action="store_true", help="time Cuboid without the tools")
@@ -179,18 +199,18 @@ def main() -> None:
         "peak of all of a command's processes. Borders are voxels whose label differs from a "
         "neighbour's."
     )
-    header = ["job", "labels, borders", "Cuboid", "memory", "tool", "memory"]
+    header = ["job", "precision", "labels, borders", "Cuboid", "memory", "tool", "memory"]
     header += ["speed-up", "share of memory", "equal labels"]
-    rows, data = [], []
+    runs = []
     for row in args.only:
-        if result := run_row(row, args):
-            rows.append(result[0])
-            data.append(result[1])
-            print(" | ".join(result[0]), flush=True)
-    if rows:
+        for run in run_row(row, args):
+            runs.append(run)
+            print(" | ".join(run.cells()), flush=True)
+    if runs:
         suite = "-".join(["pipelines", *(args.only if args.only != list(ROWS) else [])])
-        report.write(args, suite, [text, report.table(header, rows)], data)
-    if any(run.get("equal", 1) < 0.999 for run in data):  # type: ignore[operator]
+        table = report.table(header, [run.cells() for run in runs])
+        report.write(args, suite, [text, table], [asdict(run) for run in runs])
+    if any(run.equal is not None and run.equal < 0.999 for run in runs):
         raise SystemExit("fewer than 99.9% of the labels equal the original tool's")
 
 

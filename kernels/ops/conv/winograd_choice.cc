@@ -108,8 +108,11 @@ double WinogradCost(const Machine& machine, const ConvProblem& problem, const Ti
       (points * kOutputCostPerPoint + voxels * kStoreCost * scatter) * output_vectors;
   // A block of the largest tiles outgrows the second-level cache.
   const double spills = TileLayout(shape).banks > 1 ? 1.12 : 1;
+  // Starting and storing a sum of a few terms takes longer than its products.
+  const double short_sums = problem.inputs <= 8 ? 1.3 : 1;
   // Loading overlaps with the products, though not wholly.
-  return (std::hypot(multiplying, loading) + tiles * (transforms + kTileOverhead)) * spills;
+  return (std::hypot(multiplying, loading) + tiles * (transforms + kTileOverhead)) * spills *
+         short_sums;
 }
 
 std::optional<WinogradChoice> ChooseTile(const Machine& machine, const ConvProblem& problem,

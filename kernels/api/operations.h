@@ -54,7 +54,7 @@ struct Conv3dOptions {
   bool direct = false;
   // For a transposed convolution only.
   Axes3 output_padding = {0, 0, 0};
-  // As the parameter precision=fast: gives up the last digits for speed.
+  // As the parameter precision=fast: keeps only two or three digits.
   bool fast = false;
 };
 

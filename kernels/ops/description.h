@@ -31,7 +31,7 @@ namespace cuboid {
 
 using Specs = std::span<const TensorSpec>;
 
-// kFast allows algorithms that give up the last digits of a result for speed.
+// kFast allows algorithms that keep only two or three digits of a result.
 enum class Precision { kExact, kFast };
 
 // All that the choice of a kernel depends on, besides the node and its shapes.

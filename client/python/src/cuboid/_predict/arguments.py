@@ -70,7 +70,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         choices=["exact", "fast"],
-        help="fast gives up the scores' last digits for speed (exact)",
+        help="fast keeps two or three digits of the scores (exact)",
     )
 
 

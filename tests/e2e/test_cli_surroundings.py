@@ -33,7 +33,7 @@ def test_output_that_cannot_be_written_is_a_failure(cli, words):
         for options in ({"stdout": full}, {"preexec_fn": lambda: os.close(1)}):
             process = cli.start(*words, **options)
             errors = process.communicate()[1]
-            assert process.returncode == 1 and "cannot write the standard output" in errors
+            assert process.returncode == 1 and "cannot write the standard output" in errors, errors
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Model directories as Triton and KServe leave them."""
 
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -149,11 +148,14 @@ def test_sequence_parameters_are_accepted(serve, folder):
 def test_slow_loads_do_not_block_the_listing(serve, folder):
     served = serve()
     n = Net()
-    # With fixed shapes, constants are evaluated at load. This one takes about a second.
+    # With fixed shapes, constants are evaluated at load. This one takes a good while.
     blurred = n.Conv(n.ConstantOfShape([1, 1, 80, 80, 80]), n.normal(1, 1, 29, 29, 29))
     save(n.model(n.Add(n.input(ONES, ONES.shape), n.ReduceSum(blurred))), folder / "slow.onnx")
     with ThreadPoolExecutor() as pool:
         loads = [pool.submit(served.client.load_model, "slow") for _ in range(2)]
-        time.sleep(0.2)
-        assert served.index("slow")["1"][0] == "UNAVAILABLE"
+        states = []
+        while not all(load.done() for load in loads):
+            states.append(served.index("slow")["1"][0])
+    # A listing that waited for the load would see this only in the moment before it began.
+    assert states.count("UNAVAILABLE") >= 10
     assert [load.result() for load in loads] == [None, None]

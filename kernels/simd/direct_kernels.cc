@@ -41,18 +41,6 @@ HWY_NOINLINE void ConvolveTileInParts(const Panel& panel, const Tile& tile,
   FinishFolded<kVoxels, kVectors, kFold>(panel, tile, plane, total);
 }
 
-template <int kVoxels>
-HWY_INLINE void PrefetchStencils(const Panel& panel, const Tile& tile) {
-  for (const TapRow* row = panel.first_row; row != panel.end_row; ++row) {
-    for (int64_t run = 0; run < panel.runs; ++run) {
-      for (int64_t i = 0; i < panel.length; i += kLineFloats) {
-        const int64_t at = row->input_offset + run * panel.input_step + i;
-        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) Prefetch<2>(tile.inputs[m], at);
-      }
-    }
-  }
-}
-
 // Fetches the next tile's part of the output, or of a residual.
 template <int kVoxels, int64_t kChannels, typename T>
 HWY_INLINE void PrefetchNext(Voxels<T> plane, const StencilRegion& region, const Tile& tile,
@@ -71,7 +59,7 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
                    const float* weights, Range channels, const OutputPlane& plane) {
   constexpr int kVoxels = TileVoxels(kVectors);
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
-  const Panel panel =
+  Panel panel =
       MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels);
   // With a stride, or taps along the depth alone, most rows of a stencil are new, and not only the
   // last that the walker fetches.
@@ -80,13 +68,12 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
                           panel.length >= kLineFloats;
   const int64_t part_rows = RowsPerPart(region.tap_row_count, panel.runs * panel.length / kFold);
   Tile tile = {};
+  Tile next = {};
   TileWalker ahead(region, input);
   if (is_strided) ahead.Take<kVoxels>(tile);
   for (TileWalker walker(region, input); !walker.done();) {
-    if (is_strided && !ahead.done()) {
-      ahead.Take<kVoxels>(tile);
-      PrefetchStencils<kVoxels>(panel, tile);
-    }
+    panel.next = is_strided && !ahead.done() ? &next : nullptr;
+    if (panel.next) ahead.Take<kVoxels>(next);
     walker.Take<kVoxels>(tile);
     if (!plane.streaming)
       PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, channels);

@@ -25,6 +25,9 @@ struct Panel {
   int64_t tap_floats;
   Range channels;
   const float* weights;
+  // Null, or the tile that follows. Each row of taps fetches its part of that tile's inputs: asked
+  // for all at once, they would stall the products.
+  const Tile* next = nullptr;
 };
 
 // A tile that is not full repeats its first voxel, which then is stored again.
@@ -53,6 +56,9 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
       const float* weights = run_weights + row->tap * panel.tap_floats;
       int64_t at = row->input_offset + run_offset;
       const int64_t end = at + panel.length;
+      for (int64_t line = at; panel.next && line < end; line += kLineFloats) {
+        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) Prefetch<2>(panel.next->inputs[m], line);
+      }
       do {
         Vector w[kVectors];
         CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) w[v] =

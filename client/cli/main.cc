@@ -1,10 +1,8 @@
 // The `cuboid` program: its flags, and its one line for each failure.
-#include <grpc/grpc.h>
 #include <grpc/support/log.h>
 
 #include <CLI/CLI.hpp>
 #include <cmath>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -325,7 +323,6 @@ int Main(int argc, char** argv) {
     return refuse(error);
   }
 
-  grpc_init();  // Never undone; see the end of main.
   if (private_server) {
     RunOnPrivateServer(server[run_app].Resolve(0).call, run);
   } else if (*run_app) {
@@ -353,19 +350,16 @@ int main(int argc, char** argv) {
   client::WatchSignals();
   // gRPC would log each failed handshake, and the call's status says the same once.
   if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
-  int status = 0;
   try {
-    status = client::Main(argc, argv);
+    const int status = client::Main(argc, argv);
     client::ExitIfInterrupted();
     client::FlushStandardOutput();
+    return status;
   } catch (const std::exception& error) {
     client::ExitIfInterrupted();
     const auto* known = dynamic_cast<const cuboid::Error*>(&error);
     std::cerr << "cuboid: " << client::Printable(error.what())
               << (known != nullptr ? client::Advice(*known) : "") << '\n';
-    status = client::kFailed;
+    return client::kFailed;
   }
-  // gRPC's threads are still running, and must not meet the destructors of static objects.
-  std::fflush(stdout);
-  std::quick_exit(status);
 }

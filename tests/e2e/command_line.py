@@ -14,9 +14,10 @@ class CommandLine:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("CUBOID_")}
         self.env = {**inherited, "CUBOID_SERVER": address}
 
-    def start(self, *words, **options):
+    def start(self, *words, under=(), **options):
+        """`under` is a command such as prlimit. A preexec_fn would fork gRPC, which may abort."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        command = [self._program, *map(str, words)]
+        command = [*under, self._program, *map(str, words)]
         return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
 
     def __call__(self, *words, status=0):

@@ -1,7 +1,6 @@
 """`cuboid run` reads and writes what NumPy and nibabel do, and refuses damaged files cleanly."""
 
 import gzip
-import resource
 import struct
 
 import nibabel
@@ -121,11 +120,9 @@ def test_unusable_files(cli):
 
 @pytest.mark.parametrize("name", ["y.npy", "y.nii.gz"])
 def test_a_full_disk_leaves_no_output(cli, name):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-
     cli.save("x.npy", sample("f4", (30, 30, 30)))
-    assert "too large" in cli.error("run", "transpose", "x.npy", "-o", name, preexec_fn=limit_files)
+    limit = ["prlimit", "--fsize=4096"]
+    assert "too large" in cli.error("run", "transpose", "x.npy", "-o", name, under=limit)
 
 
 def test_output_may_replace_its_input_through_a_link(cli):

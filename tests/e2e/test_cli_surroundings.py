@@ -1,7 +1,5 @@
 """`cuboid` under limits, full disks, variables and proxies, and the image's entry point."""
 
-import os
-import resource
 import socket
 import subprocess
 import threading
@@ -23,17 +21,12 @@ def cli(bin_dir, tmp_path, server):
     return cli
 
 
-def no_file_may_grow():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-
-
 @pytest.mark.parametrize("words", [RUN, LOAD, ["models"], ["health"], ["--help"], ["--version"]])
 def test_output_that_cannot_be_written_is_a_failure(cli, words):
-    with open("/dev/full", "w") as full:
-        for options in ({"stdout": full}, {"preexec_fn": lambda: os.close(1)}):
-            process = cli.start(*words, **options)
-            errors = process.communicate()[1]
-            assert process.returncode == 1 and "cannot write the standard output" in errors, errors
+    for redirection in (">/dev/full", ">&-"):
+        process = cli.start(*words, under=["sh", "-c", f'exec "$@" {redirection}', "sh"])
+        errors = process.communicate()[1]
+        assert process.returncode == 1 and "cannot write the standard output" in errors, errors
 
 
 @pytest.mark.parametrize(
@@ -41,7 +34,7 @@ def test_output_that_cannot_be_written_is_a_failure(cli, words):
 )
 def test_a_file_size_limit_is_a_failure_and_no_signal(cli, words, tmp_path_factory):
     with (tmp_path_factory.mktemp("log") / "stdout").open("w") as log:
-        error = cli.error(*words, stdout=log, preexec_fn=no_file_may_grow, statuses=[1])
+        error = cli.error(*words, stdout=log, under=["prlimit", "--fsize=0"], statuses=[1])
     assert "File too large" in error
 
 

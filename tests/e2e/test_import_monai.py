@@ -13,6 +13,7 @@ from compare.pipelines_models import invert
 from compare.pipelines_models import transform as t
 from cuboid._import import Refused, import_model, source_files
 from original_tools import (
+    GRIDS,
     TISSUES,
     assert_same_labels,
     cases,
@@ -198,6 +199,16 @@ def compare(client, folder):
     }
 
 
+def without_midway_slices(labels):
+    """MONAI centres an oblique grid, which can put a middle slice of an even axis exactly between
+    two voxels. Its own nearest neighbour then differs from one CPU to the next.
+    """
+    for axis, size in enumerate(labels.shape):
+        if size % 2 == 0:
+            labels = np.delete(labels, [size // 2 - 1, size // 2], axis)
+    return labels
+
+
 @pytest.mark.parametrize("kind, grids", cases(KINDS, list(KINDS)[:4]))
 def test_labels_equal_monais(kind, grids, bundle, made, serve_import, monkeypatch):
     def make(root):
@@ -207,9 +218,14 @@ def test_labels_equal_monais(kind, grids, bundle, made, serve_import, monkeypatc
         predict(bundle(kind), root / "scans", root / "labels", monkeypatch)
 
     folder = made(f"monai-{kind}-{grids[0]}", make)
-    assert_same_labels(
-        compare(serve_import(bundle(kind)), folder), KINDS[kind].get("labels", range(5))
-    )
+    pairs = compare(serve_import(bundle(kind)), folder)
+    nearest = invert(False) not in KINDS[kind]["after"]
+    for grid in grids:
+        *_, tilt = GRIDS[grid]
+        if tilt and nearest:
+            name = f"{grid}.nii.gz"
+            pairs[name] = [without_midway_slices(labels) for labels in pairs[name]]
+    assert_same_labels(pairs, KINDS[kind].get("labels", range(5)))
 
 
 # Where a CT interpolates to exactly 0, MONAI's rounding errors of 1e-12 decide what is `nonzero`.

@@ -1,5 +1,7 @@
 #include "server/rpc/question.h"
 
+#include "server/schedule/error_text.h"
+
 namespace cuboid::server {
 namespace {
 

@@ -8,6 +8,7 @@
 
 #include "server/rpc/credentials.h"
 #include "server/rpc/log.h"
+#include "server/schedule/error_text.h"
 #include "server/schedule/host.h"
 
 namespace cuboid::server {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "server/schedule/engine.h"
+#include "server/schedule/error_text.h"
 #include "server/schedule/inbox.h"
 #include "server/schedule/input_feeder.h"
 #include "server/schedule/job_plan.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/schedule/error_text.h"
 #include "server/schedule/inbox.h"
 
 namespace cuboid::server {

@@ -21,12 +21,6 @@
 
 namespace cuboid::server {
 
-// For messages: "1.5 MiB".
-std::string ReadableBytes(int64_t bytes);
-
-// The exception itself if it is an Error, and otherwise the nearest status.
-Error AsError(const std::exception& exception);
-
 class Scheduler;
 
 // Work that a Scheduler runs in steps: a job, the inflating of a message, the loading of a model.

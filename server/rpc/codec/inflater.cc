@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "kernels/base/status.h"
-#include "server/schedule/scheduler.h"
+#include "server/schedule/error_text.h"
 
 namespace cuboid::server {
 namespace {

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <utility>
 
+#include "server/schedule/error_text.h"
+
 namespace cuboid::server {
 namespace {
 

@@ -9,6 +9,7 @@
 
 #include "inference/grpc_service.pb.h"
 #include "server/rpc/codec/request.h"
+#include "server/schedule/error_text.h"
 
 namespace cuboid::server {
 namespace {

@@ -9,6 +9,7 @@
 #include "kernels/base/box.h"
 #include "server/rpc/codec/text.h"
 #include "server/rpc/transport/byte_buffers.h"
+#include "server/schedule/error_text.h"
 
 namespace cuboid::server {
 namespace {

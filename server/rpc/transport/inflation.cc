@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/schedule/error_text.h"
+
 namespace cuboid::server {
 
 // Each is a kind of its own, so that they take turns.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/base/box.h"
+#include "server/schedule/error_text.h"
 
 namespace cuboid::server {
 namespace {

@@ -36,6 +36,11 @@ struct EpilogueOf {
   std::optional<Operand> slope;
   std::optional<Operand> late_residual;
 
+  bool empty() const {
+    return !scale && !shift && !residual && !late_residual &&
+           activation.kind == Activation::Kind::kNone;
+  }
+
   // Puts convert(operand, whether it is per channel) in the place of each operand.
   template <typename Convert>
   auto Map(const Convert& convert) const {

@@ -30,8 +30,8 @@ def transformer(x):
     tokens = layers.Reshape((-1, 32))(layers.Conv3D(32, 4, 4)(x))
     normal = layers.LayerNormalization()(tokens)
     tokens = tokens + layers.MultiHeadAttention(4, 8)(normal, normal)
-    # The exact form becomes Erfc, which ONNX lacks.
-    hidden = keras.ops.gelu(layers.Dense(64)(layers.LayerNormalization()(tokens)), approximate=True)
+    hidden = layers.Dense(64, activation="gelu")(layers.LayerNormalization()(tokens))
+    hidden = keras.ops.gelu(layers.Dense(64)(hidden), approximate=True)
     return layers.Dense(5)(layers.GlobalAveragePooling1D()(tokens + layers.Dense(32)(hidden)))
 
 

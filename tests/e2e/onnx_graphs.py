@@ -67,6 +67,16 @@ class Net:
         )
 
 
+def without_erfc(model):
+    """tf2onnx writes Erfc, which ONNX and ONNX Runtime lack."""
+    for node in [node for node in model.graph.node if node.op_type == "Erfc"]:
+        erf, one = f"{node.name}_erf", f"{node.name}_one"
+        model.graph.initializer.append(numpy_helper.from_array(np.float32(1), one))
+        model.graph.node.append(helper.make_node("Sub", [one, erf], node.output))
+        node.op_type, node.output[0] = "Erf", erf
+    return model
+
+
 def onnx_runtime(model, feeds):
     """The outputs by name, for a path or a model."""
     options = onnxruntime.SessionOptions()

@@ -5,12 +5,13 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from skimage import data
 
 import cuboid
 import torch_networks
-from onnx_graphs import assert_matches, onnx_runtime
+from onnx_graphs import assert_matches, onnx_runtime, without_erfc
 
 pytestmark = [pytest.mark.exports, pytest.mark.filterwarnings("ignore")]
 
@@ -51,4 +52,10 @@ def test_keras_networks(start_server, tmp_path):
     with cuboid.Client(start_server("--model-dir", tmp_path).address, attempts=1) as client:
         for name, size in sides.items():
             feeds = {"input": np.random.default_rng(0).standard_normal((2, *size, 2), np.float32)}
-            assert_matches(client.run(name, feeds), onnx_runtime(tmp_path / f"{name}.onnx", feeds))
+            expected = onnx_runtime(without_erfc(onnx.load(tmp_path / f"{name}.onnx")), feeds)
+            profiles = []
+            assert_matches(client.run(name, feeds, profile=profiles.append), expected)
+            kinds = {node.kind for node in profiles[0].nodes}
+            if name == "transformer":
+                assert kinds >= {"Attention", "LayerNorm"}, str(profiles[0])
+                assert not kinds & {"MatMul", "Elementwise"}, str(profiles[0])

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import cuboid
-from onnx_graphs import Net, assert_matches, onnx_runtime
+from onnx_graphs import Net, assert_matches, onnx_runtime, without_erfc
 
 CASES = {}
 
@@ -77,6 +77,17 @@ def gelu_by_tanh(n):
     return [n.Mul(n.Mul(x, 0.5), n.Add(n.Tanh(inner), 1.0))]
 
 
+@case("Dense", "Elementwise Pointwise")
+def gelu_by_erfc(n):
+    x = linear(n, n.input(4 * n.normal(7, 33)), 33, 40)
+    return [n.Mul(n.Mul(0.5, x), n.Erfc(n.Mul(n.Neg(x), 0.5**0.5)))]
+
+
+@case("Elementwise")
+def erfc_alone(n):
+    return [n.Erfc(n.input(3 * n.normal(7, 33)))]
+
+
 @case("Elementwise")
 def nearly_gelu(n):
     x, other = n.input(4 * n.normal(7, 33)), n.volume(7, 33)
@@ -105,6 +116,44 @@ def spelled_out(n, x, axis, other=None):
 def layer_norm_spelled_out(n):
     volume = n.conv(n.volume(2, 2, 4, 5, 6), 2, 9)
     return [spelled_out(n, n.volume(36, 3), -1), spelled_out(n, volume, 1)]
+
+
+def keras_norm(n, x, axis, row, floor=0.0):
+    def mean(y):
+        return n.ReduceMean(y, [axis])
+
+    centred = n.Sub(x, mean(x))
+    variance = n.Sub(mean(n.Mul(centred, centred)), n.Pow(mean(centred), 2.0))
+    inverse = n.Reciprocal(n.Sqrt(n.Add(n.Max(variance, floor), 1e-3)))
+    return n.Add(n.Mul(centred, n.Mul(inverse, n.normal(*row))), n.normal(*row))
+
+
+def tensorflow_norm(n, x, axis, row, other_scale=False):
+    mean = n.ReduceMean(x, [axis])
+    variance = n.ReduceMean(n.Pow(n.Sub(x, mean), 2.0), [axis])
+    inverse = n.Reciprocal(n.Sqrt(n.Add(variance, 1e-3)))
+    scaled = n.Mul(inverse, n.normal(*row))
+    offset = n.Mul(n.Neg(mean), n.Mul(inverse, n.normal(*row)) if other_scale else scaled)
+    return n.Add(n.Mul(x, scaled), n.Add(offset, n.normal(*row)))
+
+
+@case("LayerNorm", "Reduce Elementwise Pointwise")
+def layer_norm_from_keras(n):
+    tokens = linear(n, n.input(30 * n.normal(3, 17, 8) - 1000), 8, 43)
+    volume = n.conv(n.volume(2, 2, 4, 5, 6), 2, 9)
+    places = [(tokens, -1, [43]), (volume, 1, [1, 9, 1, 1, 1])]
+    return [norm(n, *place) for norm in (keras_norm, tensorflow_norm) for place in places]
+
+
+@case("Reduce", "LayerNorm")
+def nearly_layer_norm_from_keras(n):
+    x = n.input(1 + n.normal(9, 9))
+    return [
+        keras_norm(n, x, 1, [9], floor=1.0),
+        keras_norm(n, x, 0, [9]),
+        keras_norm(n, x, 1, [9, 1]),
+        tensorflow_norm(n, x, 1, [9], other_scale=True),
+    ]
 
 
 @case("Reduce", "LayerNorm")
@@ -154,6 +203,19 @@ def attention_by_einsum(n):
     q, k, v = heads(n, n.volume(1, 27, 32), 1, 27, 4, 8)
     weights = n.Softmax(n.Mul(n.Einsum(q, k, equation="blxd,blyd->blxy"), 0.35), axis=-1)
     return [n.Einsum(weights, v, equation="bhxy,bhyd->bhxd")]
+
+
+@case("Attention", "MatMul Softmax")
+def attention_operator_with_masks(n):
+    n.opset = 23
+    q, k, v = n.volume(2, 4, 61, 24), n.volume(2, 2, 61, 24), n.volume(2, 2, 61, 17)
+    visible = n.normal(2, 1, 61, 61) > -0.5
+    visible[..., 0] = True
+    return [
+        n.Attention(q, k, v, n.input(visible)),
+        n.Attention(q, k, v, 3 * n.normal(61, 61), is_causal=1),
+        n.Attention(q, k, v, is_causal=1),
+    ]
 
 
 @case("Softmax", "Attention")
@@ -216,7 +278,7 @@ def built(tmp_path_factory):
         net = Net()
         model = net.model(*build(net))
         onnx.save(model, folder / f"{name}.onnx")
-        problems[name] = net.feeds, onnx_runtime(model, net.feeds)
+        problems[name] = net.feeds, onnx_runtime(without_erfc(model), net.feeds)
     return folder, problems
 
 

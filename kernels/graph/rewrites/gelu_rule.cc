@@ -45,6 +45,8 @@ class Sampler {
     if (Applies(node, Function::kPow))
       return binary([](double a, double b) { return std::pow(a, b); });
     if (Applies(node, Function::kNeg)) return binary([](double a, double) { return -a; });
+    if (Applies(node, Function::kErfc))
+      return binary([](double a, double) { return std::erfc(a); });
     return std::nullopt;
   }
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/ops/elementwise/pointwise.h"
-
 namespace cuboid::rewrites {
 namespace {
 
@@ -58,17 +56,6 @@ std::optional<WithNumber> AsScaled(const Graph& graph, ValueId value) {
     if (found) found->number = 1 / found->number;
   }
   return found && std::isnormal(found->number) ? found : std::nullopt;
-}
-
-std::optional<WithNumber> AsShifted(const Graph& graph, ValueId value) {
-  const Node& node = graph.nodes()[value];
-  if (Applies(node, Function::kAdd)) return EitherWay(graph, node);
-  const std::optional<ValueId> shift = node.epilogue.shift;
-  if (!node.Is<op::Pointwise>() || !shift || node.Operands().size() != 2 ||
-      node.epilogue.activation.kind != Activation::Kind::kNone) {
-    return std::nullopt;
-  }
-  return Combined(graph, node, node.inputs[0], *shift);
 }
 
 }  // namespace cuboid::rewrites

@@ -8,6 +8,10 @@
 
 namespace cuboid::rewrites {
 
+// Epilogues and layer normalisation never split a row, so a longer one would keep the other threads
+// idle.
+inline constexpr int64_t kMostChannels = int64_t{1} << 16;
+
 // Whether the node applies this function to FP32 operands.
 bool Applies(const Node& node, Function function);
 
@@ -17,13 +21,12 @@ std::optional<float> UniformValue(const Graph& graph, ValueId value);
 // The first value up the chain of reshapes that keep the length of the last axis.
 ValueId BeforeReshapes(const Graph& graph, ValueId value);
 
-// A value and a number that it is multiplied by, or that is added to it.
+// A value and a number that it is multiplied by.
 struct WithNumber {
   ValueId value;
   float number;
 };
-// These find it, if that is all that the node does. Division counts as multiplication.
+// Finds it, if that is all that the node does. Division counts as multiplication.
 std::optional<WithNumber> AsScaled(const Graph& graph, ValueId value);
-std::optional<WithNumber> AsShifted(const Graph& graph, ValueId value);
 
 }  // namespace cuboid::rewrites

@@ -44,31 +44,35 @@ std::vector<Match> FindPatterns(const Graph& graph) {
       for (const ValueId operand : graph.nodes()[id].Operands()) matches[operand].is_needed = true;
       continue;
     }
-    found->epilogue.ForEach([&](ValueId operand, bool) { matches[operand].is_needed = true; });
-    for (const auto& input : found->inputs) {
-      if (const auto* table = std::get_if<ConstantPtr>(&input)) {
+    const auto need = [&](const Replacement::Operand& operand, bool /*per_channel*/ = false) {
+      if (const auto* table = std::get_if<ConstantPtr>(&operand)) {
         room -= (*table)->spec().bytes();
       } else {
-        matches[std::get<ValueId>(input)].is_needed = true;
+        matches[std::get<ValueId>(operand)].is_needed = true;
       }
-    }
+    };
+    found->epilogue.ForEach(need);
+    std::ranges::for_each(found->inputs, need);
   }
   return matches;
 }
 
 ValueId AddReplacement(Graph& graph, const Replacement& replacement,
                        const std::vector<ValueId>& renamed) {
-  std::vector<ValueId> inputs;
-  for (const auto& input : replacement.inputs) {
-    const auto* table = std::get_if<ConstantPtr>(&input);
-    inputs.push_back(table ? graph.AddEvaluated(*table) : renamed[std::get<ValueId>(input)]);
-  }
-  if (!replacement.what.As<op::Pointwise>()) return graph.Add(replacement.what, inputs);
-  const Shape shape = graph.spec(inputs[0]).shape;
-  return graph.AddPointwise(inputs[0], replacement.epilogue.Map([&](ValueId value,
-                                                                    bool per_channel) {
-    return graph.AddReshape(renamed[value], per_channel ? Shape{1, ChannelCount(shape)} : shape);
-  }));
+  const auto add = [&](const Replacement::Operand& operand) {
+    const auto* table = std::get_if<ConstantPtr>(&operand);
+    return table ? graph.AddEvaluated(*table) : renamed[std::get<ValueId>(operand)];
+  };
+  std::vector<ValueId> inputs(replacement.inputs.size());
+  std::ranges::transform(replacement.inputs, inputs.begin(), add);
+  const bool is_pointwise = replacement.what.As<op::Pointwise>() != nullptr;
+  const ValueId result = is_pointwise ? inputs[0] : graph.Add(replacement.what, inputs);
+  const Shape shape = graph.spec(result).shape;
+  const Epilogue epilogue =
+      replacement.epilogue.Map([&](const Replacement::Operand& operand, bool per_channel) {
+        return graph.AddReshape(add(operand), per_channel ? Shape{1, ChannelCount(shape)} : shape);
+      });
+  return epilogue.empty() ? result : graph.AddPointwise(result, epilogue);
 }
 
 }  // namespace

@@ -12,11 +12,13 @@ namespace cuboid::rewrites {
 
 // A node that has the same elements, in the same sequence, as the one that it replaces.
 struct Replacement {
+  // A value of the graph, or a table that the rule has worked out.
+  using Operand = std::variant<ValueId, ConstantPtr>;
+
   Description what;
-  // Values of the graph, or tables that the rule has worked out.
-  std::vector<std::variant<ValueId, ConstantPtr>> inputs;
-  // For op::Pointwise. Its operands are reshaped to fit.
-  Epilogue epilogue;
+  std::vector<Operand> inputs;
+  // Applied to the node's result. Its operands are reshaped to fit.
+  EpilogueOf<Operand> epilogue;
 };
 
 // `room` is the most bytes that its tables may have.
@@ -26,7 +28,7 @@ using Rule = std::optional<Replacement>(const Graph& graph, ValueId last, int64_
 Rule MatchAttention;
 // A product with constant weights.
 Rule MatchDense;
-// Mean, difference, variance, root and quotient along the last axis.
+// Any spelling of layer normalisation along the last axis, with its scale and bias.
 Rule MatchLayerNorm;
 // Any spelling of either form of Gelu.
 Rule MatchGelu;

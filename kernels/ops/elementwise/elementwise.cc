@@ -86,6 +86,8 @@ Kernel FloatKernel(Function function) {
       return KernelOf<T>([](T a) { return std::cosh(a); });
     case Function::kErf:
       return KernelOf<T>([](T a) { return std::erf(a); });
+    case Function::kErfc:
+      return KernelOf<T>([](T a) { return std::erfc(a); });
     case Function::kExp:
       return KernelOf<T>([](T a) { return std::exp(a); });
     case Function::kExpm1:

@@ -21,6 +21,7 @@ enum class Function {
   kCos,
   kCosh,
   kErf,
+  kErfc,
   kExp,
   kExpm1,
   kFloor,

@@ -156,6 +156,7 @@ Rules RulesIn<"arithmetic">() {
       {"Cos", "T", Elementwise<Function::kCos>},
       {"Cosh", "T", Elementwise<Function::kCosh>},
       {"Div", "TT", Elementwise<Function::kDiv>},
+      {"Erfc", "T", Elementwise<Function::kErfc>},
       {"Expm1", "T", Elementwise<Function::kExpm1>},
       {"Floor", "T", Elementwise<Function::kFloor>},
       {"Log", "T", Elementwise<Function::kLog>},

@@ -1,6 +1,8 @@
-// Attention, as two matrix products around a softmax. It holds the whole matrix of scores.
+// Attention, as two matrix products around a softmax. Its masks become one bias, so that compiling
+// finds the pattern and makes it one node.
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "kernels/ops/normalize/softmax.h"
 #include "server/models/onnx/operators/operators.h"
@@ -40,16 +42,20 @@ Value GroupedProduct(Builder& builder, const Value& a, const Value& b, bool tran
   return Reshape(product, {shape[0], shape[1], shape[2], product.shape[3]});
 }
 
-Value Masked(const BoundNode& call, Value scores) {
+// What the masks add to scores of this shape, if there are any: -inf where a key is hidden.
+std::optional<Value> Bias(const BoundNode& call, DataType type, const Shape& shape) {
   Builder& builder = call.builder;
-  const Shape shape = scores.shape;
+  std::optional<Value> bias;
   const auto allow = [&](const Value& allowed) {
-    scores = Select(builder, allowed, scores, builder.Scalar(scores.type, kNever));
+    bias = Select(builder, allowed, bias ? *bias : builder.Scalar(type, 0),
+                  builder.Scalar(type, kNever));
   };
   if (call.Has(kMask)) {
     const bool is_bool = call[kMask].type == DataType::kBool;
-    const Value mask = Align(is_bool ? call[kMask] : builder.Cast(call[kMask], scores.type), 4);
-    Require(mask.rank() == 4 && mask.shape[3] <= shape[3], "the mask is larger than the scores");
+    const Value mask = Align(is_bool ? call[kMask] : builder.Cast(call[kMask], type), 4);
+    Require(mask.rank() == 4 && mask.shape[3] <= shape[3] &&
+                BroadcastShape(WithLength({type, mask.shape}, 3, 1).shape, shape) == shape,
+            "the mask is larger than the scores");
     std::vector<AxisMap> maps = IdentityMaps(mask.shape);
     maps[3] = PadMap(mask.shape[3], 0, shape[3] - mask.shape[3], PadMode::kConstant);
     const ConstantPtr fill =
@@ -58,7 +64,7 @@ Value Masked(const BoundNode& call, Value scores) {
     if (is_bool) {
       allow(padded);
     } else {
-      scores = builder.Apply(Function::kAdd, {scores, padded});
+      bias = padded;
     }
   }
 
@@ -77,8 +83,16 @@ Value Masked(const BoundNode& call, Value scores) {
   const int64_t right = call.Flag("is_causal") ? 0 : call.Get<int64_t>("right_window_size", -1);
   if (left >= 0) allow(builder.Apply(Function::kLessOrEqual, {plus(queries, -left), keys}));
   if (right >= 0) allow(builder.Apply(Function::kLessOrEqual, {plus(keys, -right), queries}));
-  Require(scores.shape == shape, "the mask is larger than the scores");
-  return scores;
+  return bias;
+}
+
+// A query that may see no key gives zeros, not NaN. `rows` has a row for each query.
+Value ZeroWhereBlind(Builder& builder, const std::optional<Value>& bias, const Value& rows) {
+  if (!bias) return rows;
+  const Value blind = builder.Apply(
+      Function::kEqual,
+      {ReduceAxes(builder, *bias, {3}, Reduction::kMax), builder.Scalar(bias->type, kNever)});
+  return Select(builder, blind, builder.Scalar(rows.type, 0), rows);
 }
 
 Values Attention(const BoundNode& call) {
@@ -101,25 +115,20 @@ Values Attention(const BoundNode& call) {
     capped =
         with(Function::kMul, builder.Apply(Function::kTanh, {with(Function::kDiv, raw, cap)}), cap);
   }
-  const Value masked = Masked(call, capped);
+  const std::optional<Value> bias = Bias(call, raw.type, raw.shape);
+  const Value masked = bias ? builder.Apply(Function::kAdd, {capped, *bias}) : capped;
   // The narrower precisions that may be asked for are met by FP32.
   const bool exact = call.Get<int64_t>("softmax_precision") == 11;
-  Value weights = builder.Cast(
+  const Value weights = builder.Cast(
       builder.AlongAxis(builder.Cast(masked, exact ? DataType::kFp64 : raw.type), op::Softmax{3}),
       raw.type);
-  if (masked.id != capped.id) {
-    // A query that may see no key gives zeros, not NaN.
-    const Value blind =
-        with(Function::kEqual, ReduceAxes(builder, masked, {3}, Reduction::kMax), kNever);
-    weights = Select(builder, blind, builder.Scalar(raw.type, 0), weights);
-  }
-
-  Value y = GroupedProduct(builder, weights, value, false);
+  Value y = ZeroWhereBlind(builder, bias, GroupedProduct(builder, weights, value, false));
   if (call[kQuery].rank() == 3) {
     y = Reshape(builder.Transpose(y, {0, 2, 1, 3}),
                 {y.shape[0], y.shape[2], y.shape[1] * y.shape[3]});
   }
-  const Value stage = Values{raw, capped, masked, weights}[call.Choice("qk_matmul_output_mode")];
+  const Values stages = {raw, capped, masked, ZeroWhereBlind(builder, bias, weights)};
+  const Value& stage = stages[call.Choice("qk_matmul_output_mode")];
   const DataType type = call[kQuery].type;
   Values results = {builder.Cast(y, type), key, value, builder.Cast(stage, type)};
   results.resize(call.node.outputs.size());

@@ -6,7 +6,9 @@
 
 #include "kernels/graph/memory_savings.h"
 #include "kernels/graph/plan_info.h"
+#include "kernels/graph/rewrites/chains.h"
 #include "kernels/graph/rewrites/fusion.h"
+#include "kernels/graph/rewrites/normalised_loads.h"
 #include "kernels/graph/rewrites/patterns.h"
 
 namespace cuboid {
@@ -87,7 +89,7 @@ void CountMemory(Program& program, int threads) {
 class Compiler {
  public:
   Compiler(const Graph& graph, const Target& target, PortTransfers transfers)
-      : graph_(FusePointwise(ReplacePatterns(graph))),
+      : graph_(FormChains(NormaliseInLoads(FusePointwise(ReplacePatterns(graph))))),
         target_(target),
         transfers_(transfers),
         kernels_(graph_.nodes().size()) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,6 +21,7 @@
 #include "kernels/base/tensor.h"
 #include "kernels/ops/planes.h"
 #include "kernels/simd/activation.h"
+#include "kernels/simd/prefetch_queue.h"
 
 namespace cuboid {
 
@@ -76,10 +78,17 @@ struct RunArguments {
   EpiloguePlanes epilogue;
   // Whether the output will leave the caches before anything reads it.
   bool output_is_cold = false;
+  // Null, or what the caller wants next. This run's operands are then in the cache already.
+  PrefetchQueue* wanted_next = nullptr;
   // Which share of the slab's work this run is to do. See Operator::Portions.
   int64_t portion = 0;
   int64_t portions = 1;
 };
+
+// Ends a task that may have used streaming stores, which a full fence orders.
+inline void FinishStores(const RunArguments& arguments) {
+  if (arguments.output_is_cold) std::atomic_thread_fence(std::memory_order_seq_cst);
+}
 
 // A ParallelFor over this run's portion of the tasks.
 template <typename Body>
@@ -140,8 +149,6 @@ class Operator : public SlabProducer {
 
   // Whether Run honours Planes::voxel_stride, in its inputs and its output.
   virtual bool TakesVoxelStrides() const { return false; }
-  // Whether Run applies RunArguments::epilogue.
-  virtual bool TakesEpilogue() const { return false; }
 
   virtual std::optional<Packing> packing() const { return std::nullopt; }
   virtual void Pack(const Team& /*team*/, const std::byte* /*weights*/,

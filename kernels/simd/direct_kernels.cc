@@ -18,11 +18,11 @@ HWY_INLINE void FinishFolded(const Panel& panel, const Tile& tile, const OutputP
   FinishTile(panel, tile, plane, results);
 }
 
-template <int kVoxels, int kVectors, int kFold>
+template <int kVoxels, int kVectors, int kFold, bool kFetches = false>
 HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
   Vector sum[kVoxels][kVectors];
   Clear(sum);
-  Accumulate<kFold>(panel, tile, {}, sum);
+  Accumulate<kFold, kFetches>(panel, tile, {}, sum);
   FinishFolded<kVoxels, kVectors, kFold>(panel, tile, plane, sum);
 }
 
@@ -39,6 +39,24 @@ HWY_NOINLINE void ConvolveTileInParts(const Panel& panel, const Tile& tile,
     MoveSums(sum, total);
   }
   FinishFolded<kVoxels, kVectors, kFold>(panel, tile, plane, total);
+}
+
+// Takes the smallest tile that holds the voxels. A full one works on the queue, if there is one.
+template <int kVectors, int kFold>
+HWY_INLINE void ConvolveAnyTile(Panel& panel, const Tile& tile, const OutputPlane& plane,
+                                PrefetchQueue* queue) {
+  constexpr int kVoxels = TileVoxels(kVectors);
+  if (tile.count > kVoxels / 2 && queue) {
+    panel.wanted = queue->Take(panel.length / kFold, panel.weights);
+    panel.pace = panel.wanted == panel.weights ? 0 : queue->pace;
+    ConvolveTile<kVoxels, kVectors, kFold, true>(panel, tile, plane);
+  } else if (tile.count > kVoxels / 2) {
+    ConvolveTile<kVoxels, kVectors, kFold>(panel, tile, plane);
+  } else if (tile.count > 1) {
+    ConvolveTile<kVoxels / 2, kVectors, kFold>(panel, tile, plane);
+  } else {
+    ConvolveTile<1, kVectors, kFold>(panel, tile, plane);
+  }
 }
 
 // Fetches the next tile's part of the output, or of a residual.
@@ -75,20 +93,48 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
     panel.next = is_strided && !ahead.done() ? &next : nullptr;
     if (panel.next) ahead.Take<kVoxels>(next);
     walker.Take<kVoxels>(tile);
-    if (!plane.streaming)
-      PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, channels);
-    PrefetchNext<kVoxels, kWidth / kFold>(plane.residual, region, tile, channels);
-    PrefetchNext<kVoxels, kWidth / kFold>(plane.late_residual, region, tile, channels);
+    if (!region.wanted_next) {
+      if (!plane.streaming)
+        PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, channels);
+      PrefetchNext<kVoxels, kWidth / kFold>(plane.residual, region, tile, channels);
+      PrefetchNext<kVoxels, kWidth / kFold>(plane.late_residual, region, tile, channels);
+    }
     if (part_rows > 0) {
       ConvolveTileInParts<kVoxels, kVectors, kFold>(panel, tile, plane, part_rows);
-    } else if (tile.count > kVoxels / 2) {
-      ConvolveTile<kVoxels, kVectors, kFold>(panel, tile, plane);
-    } else if (tile.count > 1) {
-      ConvolveTile<kVoxels / 2, kVectors, kFold>(panel, tile, plane);
     } else {
-      ConvolveTile<1, kVectors, kFold>(panel, tile, plane);
+      ConvolveAnyTile<kVectors, kFold>(panel, tile, plane, region.wanted_next);
     }
   }
+}
+
+template <int kVectors>
+void MultiplyList(const VoxelList& list, const float* weights, Range channels,
+                  const OutputPlane& plane, PrefetchQueue& wanted_next) {
+  constexpr int kVoxels = TileVoxels(kVectors);
+  const TapRow row = {};
+  Panel panel = {.first_row = &row,
+                 .end_row = &row + 1,
+                 .runs = 1,
+                 .length = list.length,
+                 .channels = channels,
+                 .weights = weights};
+  Tile tile;
+  for (int64_t first = 0; first < list.count; first += kVoxels) {
+    tile.count = static_cast<int>(std::min<int64_t>(kVoxels, list.count - first));
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      tile.inputs[m] = list.inputs[m < tile.count ? first + m : first];
+      tile.voxels[m] = list.voxels[m < tile.count ? first + m : first];
+    }
+    ConvolveAnyTile<kVectors, 1>(panel, tile, plane, &wanted_next);
+  }
+}
+
+void Multiply(const VoxelList& list, const float* weights, Range channels, const OutputPlane& plane,
+              PrefetchQueue& wanted_next) {
+  static constexpr decltype(&Multiply) kPanels[] = {MultiplyList<1>, MultiplyList<2>,
+                                                    MultiplyList<std::min(3, kPanelVectors)>,
+                                                    MultiplyList<kPanelVectors>};
+  kPanels[CeilDiv(channels.size(), kLanes) - 1](list, weights, channels, plane, wanted_next);
 }
 
 void Convolve(const StencilRegion& region, const float* input, int64_t input_channels,
@@ -122,8 +168,9 @@ namespace cuboid {
 template <>
 const DirectKernels& DirectKernels::Compiled<kCompiledIsa>() {
   using namespace HWY_NAMESPACE;
-  static constexpr DirectKernels kKernels = {kLanes, kPanelVectors, HWY_NAMESPACE::Convolve,
-                                             ConvolveFolded<2>, ConvolveFolded<4>};
+  static constexpr DirectKernels kKernels = {
+      kLanes,  kPanelVectors, HWY_NAMESPACE::Convolve, ConvolveFolded<2>, ConvolveFolded<4>,
+      Multiply};
   return kKernels;
 }
 

@@ -28,6 +28,9 @@ struct Panel {
   // Null, or the tile that follows. Each row of taps fetches its part of that tile's inputs: asked
   // for all at once, they would stall the products.
   const Tile* next = nullptr;
+  // With kFetches: each step of the products fetches `pace` more floats from here.
+  const float* wanted = nullptr;
+  int64_t pace = 0;
 };
 
 // A tile that is not full repeats its first voxel, which then is stored again.
@@ -44,11 +47,13 @@ struct Offsets {
   int64_t weights = 0;
 };
 
-template <int kFold, int kVoxels, int kVectors>
+template <int kFold, bool kFetches = false, int kVoxels, int kVectors>
 HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
                            Vector (&sum)[kVoxels][kVectors]) {
   const float* inputs[kVoxels];
   CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) inputs[m] = tile.inputs[m];
+  auto wanted = reinterpret_cast<uintptr_t>(panel.wanted);
+  const uintptr_t pace = panel.pace * sizeof(float);
   for (int64_t run = 0; run < panel.runs; ++run) {
     const float* run_weights = panel.weights + first.weights + run * panel.weight_step;
     const int64_t run_offset = first.input + run * panel.input_step;
@@ -60,6 +65,7 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
         CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) Prefetch<2>(panel.next->inputs[m], line);
       }
       do {
+        if (kFetches) PrefetchAddress<2>(std::exchange(wanted, wanted + pace));
         Vector w[kVectors];
         CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) w[v] =
             LoadVector(weights + v * kLanes);

@@ -45,8 +45,6 @@ struct PointwiseKernels {
   int lanes;
 
   void (*finish)(const OutputPlane& plane, const Sums& sums);
-  // Orders this thread's streaming stores before whatever follows.
-  void (*flush)();
 
   // Adds each channel's sum and sum of squares over `count` voxels to `sums` and `squares`.
   void (*add_moments)(Voxels<const float> input, int64_t count, int64_t channels, double* sums,

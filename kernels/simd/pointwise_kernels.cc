@@ -100,8 +100,6 @@ bool IsFlat(const OutputPlane& plane, const Sums& sums) {
          (!plane.late_residual.data || plane.late_residual.stride == channels);
 }
 
-void Flush() { hwy::FlushStream(); }
-
 void AddMoments(Voxels<const float> input, int64_t count, int64_t channels, double* sums,
                 double* squares) {
   // Short runs, summed about their first voxel, lose nothing to a large mean.
@@ -240,7 +238,7 @@ namespace cuboid {
 template <>
 const PointwiseKernels& PointwiseKernels::Compiled<kCompiledIsa>() {
   using namespace HWY_NAMESPACE;
-  static constexpr PointwiseKernels kKernels = {kLanes, Finish, Flush, AddMoments, ArgMax};
+  static constexpr PointwiseKernels kKernels = {kLanes, Finish, AddMoments, ArgMax};
   return kKernels;
 }
 

@@ -14,6 +14,9 @@
 
 namespace cuboid {
 
+// Each voxel of a register tile takes a general register for its pointer.
+inline constexpr int kMaxTileVoxels = 8;
+
 // A row of the stencil along the width: where it starts in the input, and its first tap's number.
 struct TapRow {
   int64_t input_offset;
@@ -38,6 +41,8 @@ struct StencilRegion {
   int64_t tap_step;
   // The stencil's size with the padding that it covers.
   int64_t padded_taps;
+  // Null, or memory to fetch meanwhile in place of the region's own, which is in the cache.
+  PrefetchQueue* wanted_next = nullptr;
 };
 
 inline constexpr TileAxis kDepthAxis = TileAxis::kF4x3;
@@ -50,6 +55,14 @@ struct DepthTile {
   int64_t tap_step;
   const OutputPlane* planes;
   int64_t plane_count;
+};
+
+// Voxels from anywhere, each with `length` inputs in a row.
+struct VoxelList {
+  const float* const* inputs;
+  const int64_t* voxels;
+  int64_t count;
+  int64_t length;
 };
 
 struct DirectKernels {
@@ -68,6 +81,9 @@ struct DirectKernels {
   // padded to whole vectors][F]. Not for one lane.
   Convolve convolve_folded_2;
   Convolve convolve_folded_4;
+  // As `convolve`, for one tap.
+  void (*multiply)(const VoxelList& list, const float* weights, Range channels,
+                   const OutputPlane& plane, PrefetchQueue& wanted_next);
 
   template <Isa>
   static const DirectKernels& Compiled();

@@ -7,9 +7,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
 
-// Each voxel of a tile takes a general register for its pointer.
-constexpr int kMaxTileVoxels = 8;
-
 // A vector store that straddled two cache lines could not be read back until the last tile's
 // results had reached the cache.
 struct alignas(64) Tile {
@@ -24,7 +21,8 @@ class TileWalker {
   TileWalker(const StencilRegion& region, const float* input)
       : region_(region), input_(input), left_(region.rows * region.columns) {
     constexpr int64_t kAhead = 1024;
-    if (region.tap_row_count == 0 || region.input_column_step > kAhead / 8) return;
+    if (region.wanted_next || region.tap_row_count == 0 || region.input_column_step > kAhead / 8)
+      return;
     prefetch_step_ = region.input_column_step;
     prefetch_offset_ = region.tap_rows[region.tap_row_count - 1].input_offset + kAhead +
                        kMaxTileVoxels * region.input_column_step;

@@ -122,11 +122,14 @@ HWY_INLINE Vector MulAddInPlace(Vector a, Vector b, Vector sum) {
 }
 
 // The address may lie outside any buffer, so it is computed as an integer.
-template <int kLocality = 3>
-HWY_INLINE void Prefetch(const float* base, int64_t offset) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(float);
+template <int kLocality>
+HWY_INLINE void PrefetchAddress(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+}
+template <int kLocality = 3>
+HWY_INLINE void Prefetch(const float* base, int64_t offset) {
+  PrefetchAddress<kLocality>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(float));
 }
 
 // The larger of the two, or NaN if either is.

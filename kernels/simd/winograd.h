@@ -78,6 +78,14 @@ struct TileLayout {
   }
 };
 
+// An input x counts as max(y, slope * y), where y = x * scale + shift. Padding stays zero.
+struct InputNorm {
+  // For each channel, or null to take the inputs as they are.
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  float slope = 1;
+};
+
 // Neighbouring tiles along the width, which share the columns where they overlap.
 struct TileRun {
   int64_t tiles;
@@ -90,6 +98,7 @@ struct TileRun {
   int64_t first_column;
   int64_t column_step;
   int64_t advance;
+  InputNorm norm;
 };
 
 // Where a tile's outputs go.
@@ -147,7 +156,7 @@ struct WinogradKernels {
   void (*transform_input)(const TileLayout& layout, const TileRun& run, Range channels,
                           float* points, int64_t vector_stride);
   void (*multiply)(const PointProduct& product, PrefetchQueue& queue);
-  // Returns false, with the tile unfinished, if a result is not finite.
+  // Returns whether all results are finite.
   bool (*transform_output)(const TileLayout& layout, float* points, int64_t vector_stride,
                            int64_t channels, const TileTarget& target);
 

@@ -1,5 +1,7 @@
 // Winograd's input transform. A column is a tile's inputs at one position along the width. It is
 // transformed along the height and the depth once, for all the tiles that overlap there.
+#include <bit>
+
 #include "kernels/simd/winograd_stages.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,18 +18,28 @@ constexpr int64_t kMaxRows = kMaxAxisPoints * kMaxAxisPoints;
 struct InputRows {
   const float* starts[kMaxRows];
   int64_t masks[kMaxRows];
+  float float_masks[kMaxRows];
   int64_t prefetch_distance;
   bool straddles_lines;
+  // An InputNorm for the channels of a column.
+  Vector scale[kColumnVectors];
+  Vector shift[kColumnVectors];
+  Vector slope;
 };
 
-template <TileAxis kAxis>
+template <TileAxis kAxis, bool kNormalises>
 struct LoadAlongHeight {
   template <bool kPartial>
-  static HWY_INLINE void Load(const float* const* from, int64_t channel, int64_t lanes,
-                              float* line) {
+  static HWY_INLINE void Load(const InputRows& rows, const float* masks, const float* const* from,
+                              int64_t channel, int64_t lanes, float* line) {
     Line x;
     CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
       x[h] = LoadLanes<kPartial>(from[h] + channel, lanes);
+      if (kNormalises) {
+        const Vector y =
+            hn::MulAdd(x[h], rows.scale[channel / kLanes], rows.shift[channel / kLanes]);
+        x[h] = hn::And(hn::Max(y, y * rows.slope), Splat(masks[h]));
+      }
     }
     TransformInputLine<kAxis>(x);
     CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
@@ -40,6 +52,7 @@ struct LoadAlongHeight {
     const int64_t ahead = rows.prefetch_distance;
     const bool straddles = rows.straddles_lines && channels > kLineFloats;
     for (int64_t d = 0; d < depth; ++d, column += kPoints<kAxis> * kCellFloats) {
+      const float* masks = rows.float_masks + d * kPoints<kAxis>;
       const float* from[kPoints<kAxis>];
       CUBOID_UNROLL for (int h = 0; h < kPoints<kAxis>; ++h) {
         const int64_t row = d * kPoints<kAxis> + h;
@@ -49,14 +62,29 @@ struct LoadAlongHeight {
       }
       CUBOID_UNROLL for (int64_t c = 0; c < kCellFloats; c += kLanes) {
         if (channels - c >= kLanes) {
-          Load<false>(from, c, kLanes, column);
+          Load<false>(rows, masks, from, c, kLanes, column);
         } else if (channels > c) {
-          Load<true>(from, c, channels - c, column);
+          Load<true>(rows, masks, from, c, channels - c, column);
         }
       }
     }
   }
 };
+
+template <TileAxis kAxis>
+using LoadPlainly = LoadAlongHeight<kAxis, false>;
+template <TileAxis kAxis>
+using LoadNormalised = LoadAlongHeight<kAxis, true>;
+
+void SetNorm(const InputNorm& norm, Range channels, InputRows& rows) {
+  rows.slope = Splat(norm.slope);
+  for (int64_t v = 0; v < kColumnVectors && v * kLanes < channels.size(); ++v) {
+    const int64_t first = channels.begin + v * kLanes;
+    const int64_t lanes = std::min<int64_t>(kLanes, channels.end - first);
+    rows.scale[v] = LoadFirst(norm.scale + first, lanes);
+    rows.shift[v] = LoadFirst(norm.shift + first, lanes);
+  }
+}
 
 template <TileAxis kAxis>
 struct InputAlongDepth {
@@ -105,6 +133,7 @@ void TransformInput(const TileLayout& layout, const TileRun& run, Range channels
   for (int i = 0; i < row_count; ++i) {
     rows.starts[i] = run.rows[i] ? run.rows[i] : kZeros;
     rows.masks[i] = run.rows[i] ? -1 : 0;
+    rows.float_masks[i] = std::bit_cast<float>(static_cast<int32_t>(rows.masks[i]));
   }
   rows.prefetch_distance = 2 * run.column_step * run.voxel_stride;
   rows.straddles_lines = run.voxel_stride % kLineFloats != 0;
@@ -112,7 +141,8 @@ void TransformInput(const TileLayout& layout, const TileRun& run, Range channels
   const int width = layout.width;
   const int shared = static_cast<int>(std::max<int64_t>(width - run.advance, 0));
   const bool transforms_depth = SizesOf(layout.shape[0]).outputs > 1;
-  const auto load = PassFor<LoadAlongHeight>(layout.shape[1]);
+  const auto load = run.norm.scale ? PassFor<LoadNormalised>(layout.shape[1])
+                                   : PassFor<LoadPlainly>(layout.shape[1]);
   const auto along_depth = PassFor<InputAlongDepth>(layout.shape[0]);
   const auto along_width = PassFor<InputAlongWidth>(layout.shape[2]);
 
@@ -122,6 +152,7 @@ void TransformInput(const TileLayout& layout, const TileRun& run, Range channels
   for (int w = 0; w < width; ++w) columns[w] = storage + kCellFloats * w * (row_count | 1);
   for (int64_t c = channels.begin; c < channels.end; c += kCellFloats) {
     const int64_t vectors = std::min(kColumnVectors, CeilDiv(channels.end - c, kLanes));
+    if (run.norm.scale) SetNorm(run.norm, {c, channels.end}, rows);
     float* first_points = points + (c - channels.begin) / kLanes * vector_stride;
     for (int64_t tile = 0; tile < run.tiles; ++tile) {
       for (int w = tile == 0 ? 0 : shared; w < width; ++w) {

@@ -75,6 +75,7 @@ bool TransformOutput(const TileLayout& layout, float* points, int64_t vector_str
   const size_t depth = SizesOf(layout.shape[0]).outputs;
   const size_t height = SizesOf(layout.shape[1]).outputs;
   constexpr int64_t kPair = int64_t{2} * kLanes;
+  bool is_finite = true;
   for (int64_t first = 0; first < channels; first += kPair, points += 2 * vector_stride) {
     const Range pair = {first, std::min(first + kPair, channels)};
     const int64_t vectors = CeilDiv(pair.size(), kLanes);
@@ -88,12 +89,10 @@ bool TransformOutput(const TileLayout& layout, float* points, int64_t vector_str
       for (int64_t v = 0; v < vectors && layout.height > 1; ++v) {
         along_height(layout.width, row_offsets, slice + v * vector_stride);
       }
-      if (!finish(slice, vector_stride, pair, target, {&target.rows[d * height], height})) {
-        return false;
-      }
+      is_finite &= finish(slice, vector_stride, pair, target, {&target.rows[d * height], height});
     }
   }
-  return true;
+  return is_finite;
 }
 
 }  // namespace cuboid::HWY_NAMESPACE

@@ -16,7 +16,10 @@ CASES = {}
 
 
 def case(has="", lacks=""):
-    """Registers a function that builds a net, with kinds of node that must and must not run."""
+    """Registers a function that builds a net, with words that its profile must and must not have.
+
+    They are kinds of node, or words of an algorithm's name.
+    """
 
     def register(build):
         CASES[build.__name__] = (build, set(has.split()), set(lacks.split()))
@@ -260,6 +263,85 @@ def softmax_of_rows(n):
     return [n.Softmax(x) for x in rows]
 
 
+def depthwise(n, x, channels, taps, **attributes):
+    return n.conv(x, 1, channels, taps, group=channels, **attributes)
+
+
+def pointwise(n, x, inputs, outputs, rank=3):
+    return n.conv(x, inputs, outputs, (1,) * rank)
+
+
+def instance_norm(n, x, channels):
+    return n.InstanceNormalization(x, n.normal(channels), n.normal(channels))
+
+
+# Chains form only around tensors that outgrow the second-level cache.
+@case("Chain", "Conv LayerNorm Pointwise")
+def depthwise_with_its_pointwise_layers(n):
+    def block(shape, taps):
+        x = n.input(30 * n.normal(*shape) - 1000)
+        channels, rank = shape[1], len(taps)
+        y = spelled_out(n, depthwise(n, n.Add(n.Mul(x, 0.03), 30.0), channels, taps), 1)
+        y = gelu_of(n, pointwise(n, y, channels, 2 * channels + 1, rank))
+        return pointwise(n, y, 2 * channels + 1, channels, rank)
+
+    sizes = [((2, 21, 9, 43, 47), (3, 3, 3)), ((1, 32, 7, 97, 33), (5, 5, 5))]
+    return [block(*each) for each in [*sizes, ((1, 13, 8, 5, 1201), (3, 3, 7))]]
+
+
+@case("Chain", "Conv")
+def inverted_residuals(n):
+    x = n.volume(2, 24, 12, 35, 37)
+    wide = n.Relu(depthwise(n, x, 24, (7, 7, 7)))
+    y = n.Add(pointwise(n, wide, 24, 24), x)
+    low = depthwise(n, n.volume(1, 40, 14, 91, 89), 40, (3, 3, 3), strides=[2, 2, 2])
+    image = depthwise(n, n.volume(2, 19, 130, 131), 19, (3, 3), dilations=[2, 1])
+    return [y, pointwise(n, n.PRelu(low, n.normal(40, 1, 1, 1)), 40, 5), pointwise(n, image, 19, 3, 2)]
+
+
+@case("Chain", "Pointwise")
+def normalised_expansion_into_a_concatenation(n):
+    x = n.volume(2, 20, 11, 37, 41)
+    y = n.Mul(n.InstanceNormalization(x, np.ones(20, np.float32), np.zeros(20, np.float32)), 0.5)
+    y = n.Add(pointwise(n, gelu_of(n, pointwise(n, y, 20, 50)), 50, 20), x)
+    return [n.MaxPool(n.Concat(x, y, axis=1), kernel_shape=[2, 2, 2], strides=[2, 2, 2])]
+
+
+@case("Chain", "Dense LayerNorm")
+def perceptron_on_many_tokens(n):
+    x = n.input(30 * n.normal(3, 7001, 27) - 1000)
+    y = n.LayerNormalization(x, n.normal(27), n.normal(27))
+    return [linear(n, gelu_of(n, linear(n, y, 27, 70)), 70, 27)]
+
+
+@case("Conv", "Chain")
+def nearly_a_chain(n):
+    x = n.volume(1, 16, 16, 48, 48)
+    wanted_too = pointwise(n, x, 16, 16)
+    padded = n.conv(pointwise(n, x, 16, 16), 16, 4, (1, 1, 1), pads=[0, 0, 1, 0, 0, 0])
+    strided = n.conv(pointwise(n, x, 16, 16), 16, 4, (1, 1, 1), strides=[1, 2, 1])
+    return [wanted_too, pointwise(n, wanted_too, 16, 4), padded, strided]
+
+
+@case("normalising", "Pointwise")
+def normalisation_in_a_convolutions_loads(n):
+    x = n.input(300 * n.normal(2, 35, 13, 18, 23) - 1000)
+    y = n.conv(n.LeakyRelu(instance_norm(n, x, 35), alpha=0.01), 35, 41)
+    y = n.conv(n.Relu(instance_norm(n, y, 41)), 41, 32, pads=[2, 0, 1, 0, 2, 3])
+    image = instance_norm(n, n.volume(3, 48, 70, 45), 48)
+    return [y, n.conv(image, 48, 48, (3, 3), dilations=[2, 2])]
+
+
+@case("Pointwise", "normalising")
+def nearly_normalisation_in_loads(n):
+    def after(activate):
+        return n.conv(activate(instance_norm(n, n.volume(1, 32, 12, 16, 20), 32)), 32, 32)
+
+    steep, folded = (lambda x: n.LeakyRelu(x, alpha=1.5)), (lambda x: n.LeakyRelu(x, alpha=-0.5))
+    other = n.volume(1, 32, 12, 16, 20)
+    return [after(each) for each in (steep, folded, n.Elu, lambda x: n.Relu(n.Add(x, other)))]
+
+
 @case()
 def image_network(n):
     top = n.Relu(n.conv(n.volume(2, 3, 38, 46), 3, 24, (3, 3)))
@@ -301,8 +383,10 @@ def test_rewrite(clients, built, name):
     for client in clients:
         profiles = []
         assert_matches(client.run(name, feeds, profile=profiles.append), expected, 4e-5)
-        kinds = {node.kind for node in profiles[0].nodes}
-        assert has <= kinds and not lacks & kinds, str(profiles[0])
+        nodes = profiles[0].nodes
+        words = {node.kind for node in nodes}
+        words.update(*(node.algorithm.split() for node in nodes if node.kind != "Chain"))
+        assert has <= words and not lacks & words, str(profiles[0])
 
 
 def test_image_network_streams_by_rows(start_server, tmp_path):

@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "kernels/graph/rewrites/rebuild.h"
 #include "kernels/ops/conv/conv.h"
 #include "kernels/ops/elementwise/pointwise.h"
 #include "kernels/ops/matmul/dense.h"
@@ -41,20 +42,15 @@ class PointwiseFusion {
     const std::vector<int> uses = CountUses(graph);
     std::vector<ValueId> renamed(uses.size());
     for (size_t id = 0; id < uses.size(); ++id) {
-      Node node = graph.nodes()[id];
-      if (uses[id] == 0 && !node.Is<op::Input>()) continue;
-      for (ValueId& input : node.inputs) input = renamed[input];
-      node.epilogue = node.epilogue.Map([&](ValueId value, bool) { return renamed[value]; });
+      if (uses[id] == 0 && !graph.nodes()[id].Is<op::Input>()) continue;
+      Node node = rewrites::Renamed(graph.nodes()[id], renamed);
       if (node.Is<op::Pointwise>()) node = Absorbed(std::move(node));
       if (node.Is<op::Concat>()) RepeatNormalisations(node.inputs);
       renamed[id] = result_.Append(std::move(node));
       used_once_.resize(result_.nodes().size());
       used_once_[renamed[id]] = uses[id] == 1;
     }
-    result_.mutable_inputs() = graph.inputs();
-    result_.mutable_outputs() = graph.outputs();
-    for (GraphPort& port : result_.mutable_inputs()) port.value = renamed[port.value];
-    for (GraphPort& port : result_.mutable_outputs()) port.value = renamed[port.value];
+    rewrites::CopyPorts(graph, renamed, result_);
   }
 
   Graph TakeResult() { return std::move(result_); }

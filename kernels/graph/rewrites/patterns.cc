@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/graph/rewrites/rebuild.h"
 #include "kernels/graph/rewrites/rules.h"
 #include "kernels/ops/elementwise/pointwise.h"
 
@@ -83,21 +84,16 @@ Graph ReplacePatterns(const Graph& graph) {
   std::vector<ValueId> renamed(matches.size());
   for (size_t id = 0; id < matches.size(); ++id) {
     if (!matches[id].is_needed) continue;
-    Node node = graph.nodes()[id];
+    const Node& node = graph.nodes()[id];
     if (const std::optional<Replacement>& replacement = matches[id].replacement) {
       result.NameNextNodes(node.name);
       renamed[id] =
           result.AddReshape(AddReplacement(result, *replacement, renamed), node.spec.shape);
       continue;
     }
-    for (ValueId& input : node.inputs) input = renamed[input];
-    node.epilogue = node.epilogue.Map([&](ValueId value, bool) { return renamed[value]; });
-    renamed[id] = result.Append(std::move(node));
+    renamed[id] = result.Append(rewrites::Renamed(node, renamed));
   }
-  result.mutable_inputs() = graph.inputs();
-  result.mutable_outputs() = graph.outputs();
-  for (GraphPort& port : result.mutable_inputs()) port.value = renamed[port.value];
-  for (GraphPort& port : result.mutable_outputs()) port.value = renamed[port.value];
+  rewrites::CopyPorts(graph, renamed, result);
   return result;
 }
 

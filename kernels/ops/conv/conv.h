@@ -30,6 +30,12 @@ struct Conv {
   static constexpr std::string_view kKind = "Conv";
   ConvOptions options;
   bool fp64_relu = false;
+  // If set, two more inputs are the scale and the shift, [N, C], of the volume's own normalisation.
+  // It is applied as the volume is read, and then a leaky ReLU of this slope, from 0 to 1.
+  std::optional<float> input_slope;
+
+  // Whether the kernel for these inputs would take `input_slope`.
+  bool CanNormalise(const Target& target, Specs inputs) const;
 
   TensorSpec Output(Specs inputs) const;
   OperatorPtr Choose(const Target& target, Specs inputs) const;

@@ -58,7 +58,6 @@ class DepthWinograd : public StencilOperator {
 
   std::string algorithm() const override { return "depth Winograd"; }
 
-  bool TakesEpilogue() const override { return true; }
   double cost() const override { return StencilOperator::cost() / kOutputs; }
   OperatorPtr Leaner(Saving /*saving*/) const override { return direct_; }
 

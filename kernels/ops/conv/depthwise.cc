@@ -20,8 +20,6 @@ class DepthwiseConv : public StencilOperator {
 
   std::string algorithm() const override { return "depthwise"; }
 
-  bool TakesEpilogue() const override { return true; }
-
   // It waits for memory, and neighbouring planes of one slab find their input in the cache.
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
     const bool shares_planes = geometry().axes[0].taps > geometry().axes[0].stride;

@@ -28,7 +28,9 @@ class DirectConv : public StencilOperator {
 
   std::string algorithm() const override { return "direct"; }
 
-  bool TakesEpilogue() const override { return true; }
+  double fetches_per_voxel() const override {
+    return static_cast<double>(inputs_ / panels_.fold() * panels_.count()) / kMaxTileVoxels;
+  }
 
   std::optional<Packing> packing() const override { return panels_.packing(); }
 

@@ -50,7 +50,6 @@ class Int16Direct : public StencilOperator {
 
   std::string algorithm() const override { return "direct INT16"; }
 
-  bool TakesEpilogue() const override { return true; }
   OperatorPtr Leaner(Saving /*saving*/) const override { return spare_.op(); }
 
   // Each thread has its taps, the spare's taps, and rounded rows.

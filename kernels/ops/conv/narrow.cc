@@ -107,7 +107,6 @@ class NarrowConv : public Operator {
   std::string algorithm() const override { return "narrow"; }
 
   bool TakesVoxelStrides() const override { return true; }
-  bool TakesEpilogue() const override { return true; }
 
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
     const auto rows = static_cast<double>(problem_.geometry.axes[1].output * blocks_.across);

@@ -21,6 +21,7 @@ class Panels {
   int64_t products_per_tap() const { return problem_.inputs / fold_ * vectors(); }
   int64_t vectors() const { return group_vectors_ * problem_.groups; }
 
+  int64_t count() const { return count_; }
   // A part is as many panels as stay in the cache together.
   int64_t parts() const { return CeilDiv(count_, per_part_); }
   Range PanelsOf(int64_t part) const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -22,11 +23,14 @@ struct ConvProblem {
   int64_t input_stride = 0;
   int64_t output_stride = 0;
   Precision precision = Precision::kExact;
+  // As in op::Conv. Only Winograd takes it.
+  std::optional<float> input_slope;
 
   static ConvProblem Check(const TensorSpec& input, const TensorSpec& filter,
                            const ConvOptions& options);
 
   TensorSpec Output() const { return {type, geometry.OutputShape(groups * outputs)}; }
+  bool IsDepthwise() const { return groups > 1 && inputs == 1 && outputs == 1; }
   // Of one batch entry: the choice of algorithm, and so the result, ignores the rest of the batch.
   double OutputVoxels() const;
   // How many taps an output voxel has on average, were there no padding.

@@ -1,10 +1,10 @@
 #include "kernels/ops/conv/winograd.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "kernels/base/text.h"
 #include "kernels/ops/conv/spare_direct.h"
+#include "kernels/ops/conv/tapwise.h"
 #include "kernels/ops/conv/winograd_choice.h"
 #include "kernels/ops/conv/winograd_filter.h"
 #include "kernels/ops/conv/winograd_tiles.h"
@@ -60,11 +60,10 @@ class WinogradConv : public Operator {
 
   std::string algorithm() const override {
     return StrCat("Winograd ", depth_.outputs(), "x", height_.outputs(), "x", width_.outputs(),
-                  int16_ ? " INT16" : "");
+                  int16_ ? " INT16" : "", problem_.input_slope ? " normalising" : "");
   }
 
   bool TakesVoxelStrides() const override { return true; }
-  bool TakesEpilogue() const override { return true; }
 
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
     const int64_t granule = depth_.outputs() == 1 ? 1 : depth_.group();
@@ -91,7 +90,10 @@ class WinogradConv : public Operator {
         saving == Saving::kPlanes
             ? ChooseTile(machine_, problem_, depth_.outputs() - 1)
             : ChooseTile(machine_, problem_, depth_.outputs(), PointCount(shape_) - 1);
-    if (!choice || choice->cost > spare_.op()->cost()) return spare_.op();
+    if (problem_.input_slope && !choice) return nullptr;
+    const OperatorPtr direct =
+        TapwiseCost(machine_, problem_) ? PlanTapwise(machine_, problem_) : spare_.op();
+    if (!problem_.input_slope && (!choice || choice->cost > direct->cost())) return direct;
     return PlanWinograd(machine_, problem_, choice->shape, choice->products);
   }
 
@@ -154,9 +156,12 @@ class WinogradConv : public Operator {
 
   bool GathersRows() const { return input_vectors_ >= 16 && output_vectors_ >= 12; }
 
+  // Gathered rows lie in few pages, so a whole block can share one pass over the weights.
+  int64_t ProductTiles() const { return GathersRows() ? kTeamBlockTiles : kProductTiles; }
+
   // The scratch that starts with this much for each thread, for gathered rows or for spare_.
   int64_t PrivateBytes() const {
-    const int64_t rows = GathersRows() ? kProductTiles + kernels_.tile_rows : 0;
+    const int64_t rows = GathersRows() ? ProductTiles() + kernels_.tile_rows : 0;
     return std::max(int16_ ? 2 * int16_->RowBytes(input_vectors_)
                            : RoundUp(rows * input_vectors_ * kernels_.lanes * 4, kCacheLine),
                     spare_.op()->ScratchBytes(1));
@@ -238,7 +243,7 @@ class WinogradConv : public Operator {
         PrefetchQueue queue;
         // A point's weights are read once for each product, so the first needs them all soon.
         const int64_t lead =
-            int16_ || part.size() > kProductTiles
+            int16_ || part.size() > ProductTiles()
                 ? point_weights_
                 : problem_.inputs * std::min<int64_t>(output_vectors_, 4) * kernels_.lanes;
         queue.Add(weights + run.begin * point_weights_ + lead, weights + run.end * point_weights_);
@@ -335,8 +340,13 @@ class WinogradConv : public Operator {
                       Range channels) const {
     const int64_t offset = channels.begin / kernels_.lanes * block.vector_stride;
     ForEachRow(tiles, [&](const Row& row) {
-      kernels_.transform_input(layout_, InputOf(arguments.inputs[0], row), channels,
-                               PointsOf(block, row.first_tile) + offset, block.vector_stride);
+      TileRun run = InputOf(arguments.inputs[0], row);
+      if (problem_.input_slope) {
+        run.norm = {VoxelsOf(arguments.inputs[2], 0, row.entry).data,
+                    VoxelsOf(arguments.inputs[3], 0, row.entry).data, *problem_.input_slope};
+      }
+      kernels_.transform_input(layout_, run, channels, PointsOf(block, row.first_tile) + offset,
+                               block.vector_stride);
     });
   }
 
@@ -377,9 +387,9 @@ class WinogradConv : public Operator {
         const int64_t at = offset + first * tile_floats_;
         product.input = input.points + at;
         product.output = output.points + at;
-        const bool is_last = tiles - first < kProductTiles + kernels_.tile_rows;
-        product.tiles = is_last ? tiles - first : kProductTiles;
-        product.next_input = is_last ? next - at : kProductTiles * tile_floats_;
+        const bool is_last = tiles - first < ProductTiles() + kernels_.tile_rows;
+        product.tiles = is_last ? tiles - first : ProductTiles();
+        product.next_input = is_last ? next - at : ProductTiles() * tile_floats_;
         kernels_.multiply(product, queue);
       }
     }
@@ -406,14 +416,14 @@ class WinogradConv : public Operator {
         while (width_.Output(target.first_column, static_cast<int>(target.columns) - 1) < 0) {
           --target.columns;
         }
-        if (!kernels_.transform_output(layout_, PointsOf(block, row.first_tile + tile),
-                                       block.vector_stride, problem_.outputs, target)) {
-          ComputeDirectly(arguments, row, target, thread);
-        }
+        const bool is_finite =
+            kernels_.transform_output(layout_, PointsOf(block, row.first_tile + tile),
+                                      block.vector_stride, problem_.outputs, target);
+        // A normalisation has spread one such value over the whole volume already.
+        if (!is_finite && !problem_.input_slope) ComputeDirectly(arguments, row, target, thread);
       }
     });
-    // A full fence also orders streaming stores.
-    if (arguments.output_is_cold) std::atomic_thread_fence(std::memory_order_seq_cst);
+    FinishStores(arguments);
   }
 
   int64_t PlaneOf(const Row& row, int d) const {

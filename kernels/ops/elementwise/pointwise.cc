@@ -7,32 +7,26 @@
 namespace cuboid {
 namespace {
 
-class PointwiseKernel : public PlanewiseOperator {
+class PointwiseKernel : public VoxelOperator {
  public:
   PointwiseKernel(const Machine& machine, const TensorSpec& spec)
-      : PlanewiseOperator(spec), kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
-
-  bool TakesVoxelStrides() const override { return true; }
-  bool TakesEpilogue() const override { return true; }
+      : VoxelOperator(spec), kernels_(KernelsFor<PointwiseKernels>(machine.isa)) {}
 
   int64_t Portions(Range planes) const override { return PortionsByElements(planes, 4); }
 
-  void Run(const RunArguments& arguments) const override {
+  void RunVoxels(const RunArguments& arguments, int64_t plane, Range voxels) const override {
     const Shape& shape = output().shape;
     const int64_t channels = ChannelCount(shape);
     // The kernel passes over its voxels once for each few channels, so they should stay in cache.
     const int64_t block = std::max<int64_t>(4, 2048 / channels);
-    ForEachVoxelRun(arguments, shape, [&](int64_t plane, Range voxels) {
-      const OutputPlane target = OutputPlaneOf(arguments, shape, plane);
-      for (int64_t first = voxels.begin; first < voxels.end; first += block) {
-        kernels_.finish(target, {.values = VoxelsOf(arguments.inputs[0], plane, first),
-                                 .count = std::min(block, voxels.end - first),
-                                 .first_voxel = first,
-                                 .channels = channels,
-                                 .voxels_ahead = block});
-      }
-      if (target.streaming) kernels_.flush();
-    });
+    const OutputPlane target = OutputPlaneOf(arguments, shape, plane);
+    for (int64_t first = voxels.begin; first < voxels.end; first += block) {
+      kernels_.finish(target, {.values = VoxelsOf(arguments.inputs[0], plane, first),
+                               .count = std::min(block, voxels.end - first),
+                               .first_voxel = first,
+                               .channels = channels,
+                               .voxels_ahead = arguments.wanted_next ? 0 : block});
+    }
   }
 
  private:

@@ -33,4 +33,20 @@ void ForEachVoxelRun(const Team& team, const Shape& shape, Range planes, const B
   ForEachVoxelRun({.team = team, .planes = planes}, shape, body);
 }
 
+// An operator that can run any few voxels on the calling thread, as a chain needs.
+class VoxelOperator : public PlanewiseOperator {
+ public:
+  using PlanewiseOperator::PlanewiseOperator;
+
+  bool TakesVoxelStrides() const override { return true; }
+
+  void Run(const RunArguments& arguments) const override {
+    ForEachVoxelRun(arguments, output().shape, [&](int64_t plane, Range voxels) {
+      RunVoxels(arguments, plane, voxels);
+      FinishStores(arguments);
+    });
+  }
+  virtual void RunVoxels(const RunArguments& arguments, int64_t plane, Range voxels) const = 0;
+};
+
 }  // namespace cuboid

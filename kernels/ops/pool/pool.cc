@@ -21,8 +21,6 @@ class PoolKernel : public StencilOperator {
         channels_(input.shape[4]),
         kernels_(KernelsFor<ChannelwiseKernels>(machine.isa)) {}
 
-  bool TakesEpilogue() const override { return output().type == DataType::kFp32; }
-
  private:
   void RunRegion(const RunArguments& arguments, const StencilBlock& block,
                  const StencilRegion& region, int64_t input_offset) const override {

@@ -1,7 +1,6 @@
 #include "kernels/ops/stencil/stencil_operator.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <utility>
 
@@ -91,6 +90,7 @@ void StencilOperator::Run(const RunArguments& arguments) const {
                   .columns = EvenPart(width, column_blocks, block % column_blocks),
                   .part = block / column_blocks / row_blocks,
                   .scratch = arguments.scratch + thread * thread_scratch});
+        FinishStores(arguments);
       });
 }
 
@@ -130,26 +130,27 @@ void StencilOperator::RunBlock(const RunArguments& arguments, const StencilBlock
       }
       // A region that lies wholly on padding gets no address outside the input.
       const int64_t reads = count > 0 ? 1 : 0;
-      RunRegion(arguments, block,
-                {.rows = height.outputs.count,
-                 .columns = width.outputs.count,
-                 .input_row_step = reads * height.input_step * row_stride,
-                 .input_column_step = reads * width.input_step * input.voxel_stride,
-                 .first_voxel = height.outputs.first * width_axis.output + width.outputs.first,
-                 .voxel_row_step = height.outputs.step * width_axis.output,
-                 .voxel_column_step = width.outputs.step,
-                 .tap_rows = tap_rows,
-                 .tap_row_count = count,
-                 .taps_per_row = width.taps.count,
-                 .input_tap_step = width.input_tap_step * input.voxel_stride,
-                 .tap_step = width.taps.step,
-                 .padded_taps = depth.padded_taps * height.padded_taps * width.padded_taps},
-                reads * ((height.first_input - block.first_input_row) * row_stride +
-                         width.first_input * input.voxel_stride));
+      RunRegion(
+          arguments, block,
+          {.rows = height.outputs.count,
+           .columns = width.outputs.count,
+           .input_row_step = reads * height.input_step * row_stride,
+           .input_column_step = reads * width.input_step * input.voxel_stride,
+           .first_voxel = (height.outputs.first - block.first_output_row) * width_axis.output +
+                          width.outputs.first,
+           .voxel_row_step = height.outputs.step * width_axis.output,
+           .voxel_column_step = width.outputs.step,
+           .tap_rows = tap_rows,
+           .tap_row_count = count,
+           .taps_per_row = width.taps.count,
+           .input_tap_step = width.input_tap_step * input.voxel_stride,
+           .tap_step = width.taps.step,
+           .padded_taps = depth.padded_taps * height.padded_taps * width.padded_taps,
+           .wanted_next = arguments.wanted_next},
+          reads * ((height.first_input - block.first_input_row) * row_stride +
+                   width.first_input * input.voxel_stride));
     }
   }
-  // A full fence also orders streaming stores.
-  if (arguments.output_is_cold) std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 }  // namespace cuboid

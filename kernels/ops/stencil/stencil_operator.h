@@ -25,8 +25,9 @@ struct StencilBlock {
   int64_t part = 0;
   // ScratchBytes(1) bytes for this thread alone.
   std::byte* scratch = nullptr;
-  // The first row that the input holds.
+  // The first row that the input holds, and the first that the output and the residuals do.
   int64_t first_input_row = 0;
+  int64_t first_output_row = 0;
 };
 
 class StencilOperator : public Operator {
@@ -43,6 +44,10 @@ class StencilOperator : public Operator {
   double cost() const override;
   bool TakesVoxelStrides() const override { return true; }
 
+  // About how many steps of RunArguments::wanted_next its products take for each voxel.
+  virtual double fetches_per_voxel() const { return 0; }
+
+  // These two leave it to the caller to order streaming stores.
   virtual void RunBlock(const RunArguments& arguments, const StencilBlock& block) const;
   // Every part of the block.
   void RunAllParts(const RunArguments& arguments, StencilBlock block) const;

@@ -9,6 +9,7 @@
 #include "kernels/graph/layers.h"
 #include "kernels/ops/conv/depth_winograd.h"
 #include "kernels/ops/conv/narrow.h"
+#include "kernels/ops/conv/tapwise.h"
 #include "kernels/ops/conv/winograd.h"
 #include "kernels/ops/conv/winograd_choice.h"
 #include "tests/kernels/ops/conv_cases.h"
@@ -210,6 +211,30 @@ TEST(Conv, TransposedNarrowMatchesTheReference) {
     const std::vector<double> expected = problem.Expected();
     for (const Isa isa : SupportedIsas()) {
       ExpectRightWith(problem, expected, isa, 1, PlanNarrow(Machine::Host(isa), checked));
+    }
+  }
+}
+
+TEST(Conv, TapwiseMatchesTheReference) {
+  Random random(13);
+  for (int i = 0; i < 24; ++i) {
+    const Axes3 taps = RandomAxes(random, 1, i % 6 == 0 ? 2 : 3);
+    const ConvOptions options = {
+        {.strides = RandomAxes(random, 1, 2),
+         .dilations = RandomAxes(random, 1, 2),
+         .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}}};
+    // Many inputs go in slices, and many voxels in blocks.
+    const Shape input = {Between(random, 1, 2), 5, 5, i % 6 == 1 ? 70 : Between(random, 5, 9),
+                         i % 6 == 0 ? 520 + i : Between(random, 1, 20)};
+    ConvCase problem =
+        MakeCase(random, DataType::kFp32, input,
+                 {taps[0], taps[1], taps[2], input[4], Between(random, 25, 70)}, options);
+    problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;
+    const ConvProblem checked =
+        ConvProblem::Check(problem.input.spec(), problem.filter.spec(), options);
+    const std::vector<double> expected = problem.Expected();
+    for (const Isa isa : SupportedIsas()) {
+      ExpectRightWith(problem, expected, isa, 1 + i % 2, PlanTapwise(Machine::Host(isa), checked));
     }
   }
 }

@@ -9,7 +9,9 @@ HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
 namespace {
 
-enum class Reduction { kWeightedSum, kMaximum, kScaledSum };
+// kMaximum takes the plain instruction, which loses NaNs, and has kMaximumOrNan repeat the tiles
+// whose inputs add up to one.
+enum class Reduction { kWeightedSum, kMaximum, kMaximumOrNan, kScaledSum };
 
 struct ChannelwiseOperands {
   const float* weights = nullptr;
@@ -29,8 +31,12 @@ HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
                              const ChannelwiseOperands& operands, int64_t channel, int64_t lanes,
                              float* results) {
   constexpr int kVoxels = std::min(kMaxTileVoxels, kTileSums / kVectors);
-  const float start =
-      kReduction == Reduction::kMaximum ? -std::numeric_limits<float>::infinity() : 0;
+  constexpr bool kIsMaximum =
+      kReduction == Reduction::kMaximum || kReduction == Reduction::kMaximumOrNan;
+  const float start = kIsMaximum ? -std::numeric_limits<float>::infinity() : 0;
+  constexpr int kChecks = kTileSums / 2;
+  Vector checks[1][kChecks];
+  Clear(checks);
   const int64_t part_rows = kReduction == Reduction::kWeightedSum
                                 ? RowsPerPart(region.tap_row_count, region.taps_per_row)
                                 : 0;
@@ -56,9 +62,11 @@ HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
           CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
             const Vector x = LoadLanes<kPartial>(inputs[m] + at + v * kLanes, lanes);
             Vector& r = result[m][v];
-            r = kReduction == Reduction::kMaximum       ? MaxOrNan(r, x)
-                : kReduction == Reduction::kWeightedSum ? hn::MulAdd(x, weight, r)
-                                                        : r + x;
+            if (kReduction == Reduction::kMaximum) checks[0][(v * kVoxels + m) % kChecks] += x;
+            r = kReduction == Reduction::kMaximum        ? hn::Max(x, r)
+                : kReduction == Reduction::kMaximumOrNan ? MaxOrNan(r, x)
+                : kReduction == Reduction::kWeightedSum  ? hn::MulAdd(x, weight, r)
+                                                         : r + x;
           }
         }
       }
@@ -70,6 +78,12 @@ HWY_NOINLINE void ReduceTile(const StencilRegion& region, const Tile& tile,
         StoreVector(result[m][v], results + (first + m) * kWidth + v * kLanes);
       }
     }
+  }
+  if constexpr (kReduction == Reduction::kMaximum) {
+    CUBOID_UNROLL for (int i = 1; i < kChecks; ++i) checks[0][0] += checks[0][i];
+    if (hn::AllFalse(kFloats, hn::IsNaN(checks[0][0]))) return;
+    ReduceTile<Reduction::kMaximumOrNan, kVectors, kPartial>(region, tile, operands, channel, lanes,
+                                                             results);
   }
 }
 

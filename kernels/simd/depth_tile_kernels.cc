@@ -1,3 +1,5 @@
+#include <bitset>
+
 #include "kernels/simd/panel.h"
 #include "kernels/simd/winograd_transforms.h"
 
@@ -5,23 +7,42 @@ HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
 namespace {
 
-void TransformDepth(const DepthInputs& planes, int64_t voxel_stride, Range voxels, int64_t channels,
-                    float* points, int64_t point_step) {
-  const int64_t first = voxels.begin * voxel_stride;
+template <int kVectors, bool kPartial>
+HWY_INLINE void MixInputs(std::span<const Mixture> mixtures, const DepthInputs& planes, int64_t at,
+                          int64_t lanes, float* point, int64_t point_step) {
+  for (const Mixture& mixture : mixtures) {
+    Vector sum[1][kVectors];
+    Clear(sum);
+    for (const auto [index, factor] : mixture) {
+      if (!planes[index]) continue;
+      CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+        const Vector x = LoadLanes<kPartial>(planes[index] + at + v * kLanes, lanes);
+        sum[0][v] = hn::MulAdd(x, Splat(factor), sum[0][v]);
+      }
+    }
+    CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+      kPartial ? StoreFirst(sum[0][v], point, lanes) : StoreVector(sum[0][v], point + v * kLanes);
+    }
+    point += point_step;
+  }
+}
+
+void TransformDepth(std::span<const Mixture> mixtures, const DepthInputs& planes,
+                    int64_t voxel_stride, Range voxels, int64_t channels, float* points,
+                    int64_t point_step) {
+  constexpr int kVectors = 4;
+  constexpr int64_t kStep = int64_t{kVectors} * kLanes;
   int64_t count = voxels.size();
   if (voxel_stride == channels) channels *= std::exchange(count, 1);
-  for (int64_t voxel = 0; voxel < count; ++voxel) {
-    for (int64_t c = 0; c < channels; c += kLanes) {
-      const int64_t lanes = std::min<int64_t>(kLanes, channels - c);
-      Line x;
-      CUBOID_UNROLL for (int p = 0; p < kPoints<kDepthAxis>; ++p) {
-        x[p] = planes[p] ? LoadFirst(planes[p] + first + voxel * voxel_stride + c, lanes) : Zeros();
-      }
-      TransformInputLine<kDepthAxis>(x);
-      CUBOID_UNROLL for (int p = 0; p < kPoints<kDepthAxis>; ++p) {
-        float* to = points + p * point_step + voxel * channels + c;
-        lanes == kLanes ? StoreVector(x[p], to) : StoreFirst(x[p], to, lanes);
-      }
+  for (int64_t voxel = 0; voxel < count; ++voxel, points += channels) {
+    const int64_t at = (voxels.begin + voxel) * voxel_stride;
+    int64_t c = 0;
+    for (; c + kStep <= channels; c += kStep) {
+      MixInputs<kVectors, false>(mixtures, planes, at + c, kLanes, points + c, point_step);
+    }
+    for (; c < channels; c += kLanes) {
+      MixInputs<1, true>(mixtures, planes, at + c, std::min<int64_t>(kLanes, channels - c),
+                         points + c, point_step);
     }
   }
 }
@@ -30,18 +51,18 @@ void TransformDepth(const DepthInputs& planes, int64_t voxel_stride, Range voxel
 template <int kVectors>
 using PointSums = Vector[TileVoxels(kVectors)][kVectors];
 
-// For one input channel and three adjacent taps, whose loops would cost as much as their products.
+// For one input channel and a few adjacent taps, whose loops would cost as much as their products.
 // The tile's voxels are neighbours.
-template <int kVoxels, int kVectors>
-HWY_INLINE void AccumulateTriples(const Panel& panel, const Tile& tile, Offsets first,
-                                  Vector (&sum)[kVoxels][kVectors]) {
+template <int kTaps, int kVoxels, int kVectors>
+HWY_INLINE void AccumulateRow(const Panel& panel, const Tile& tile, Offsets first,
+                              Vector (&sum)[kVoxels][kVectors]) {
   const float* input = tile.inputs[0] + first.input;
   const float* point_weights = panel.weights + first.weights;
   const TapRow* row = panel.first_row;
   do {
     const float* weights = point_weights + row->tap * kVectors * kLanes;
     int64_t at = row->input_offset;
-    CUBOID_UNROLL for (int64_t t = 0; t < 3; ++t) {
+    CUBOID_UNROLL for (int64_t t = 0; t < kTaps; ++t) {
       Vector w[kVectors];
       CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) w[v] =
           LoadVector(weights + (t * kVectors + v) * kLanes);
@@ -55,42 +76,37 @@ HWY_INLINE void AccumulateTriples(const Panel& panel, const Tile& tile, Offsets 
   } while (++row != panel.end_row);
 }
 
-template <int kVectors, bool kTriples>
+// kTaps is that of AccumulateRow, or 0 for any stencil.
+template <int kVectors, int kTaps>
 HWY_NOINLINE void SumPoint(const Panel& panel, const Tile& tile, Offsets first,
                            PointSums<kVectors>& point) {
   constexpr int kVoxels = TileVoxels(kVectors);
   PointSums<kVectors> sum;
   Clear(sum);
-  kTriples ? AccumulateTriples(panel, tile, first, sum) : Accumulate<1>(panel, tile, first, sum);
+  kTaps > 0 ? AccumulateRow<kTaps>(panel, tile, first, sum)
+            : Accumulate<1>(panel, tile, first, sum);
   CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
     CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) point[m][v] = sum[m][v];
   }
 }
 
-// Reads only the points that reach this plane. Returns whether its results are finite, which the
-// first and the last plane tell for all, and one vector for all channels.
-template <int kPlane, int kVectors>
-HWY_NOINLINE bool FinishPlane(const Panel& panel, const Tile& tile, const DepthTile& depth,
-                              const PointSums<kVectors>* points) {
-  constexpr int kLast = kOutputs<kDepthAxis> - 1;
-  if (kPlane >= depth.plane_count) return true;
+// Returns whether the results are finite, which one vector tells for all channels.
+template <int kVectors>
+HWY_NOINLINE bool FinishPlane(const Panel& panel, const Tile& tile, const Mixture& mixture,
+                              const PointSums<kVectors>* points, const OutputPlane& plane) {
   constexpr int kVoxels = TileVoxels(kVectors);
   PointSums<kVectors> sum;
-  Vector poison = Zeros();
-  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) {
-      Line x;
-      x[0] = kPlane == 0 ? points[0][m][v] : Zeros();
-      CUBOID_UNROLL for (int p = 1; p < 5; ++p) x[p] = points[p][m][v];
-      x[5] = kPlane == kLast ? points[5][m][v] : Zeros();
-      TransformOutputLine<kDepthAxis>(x);
-      sum[m][v] = x[kPlane];
+  Clear(sum);
+  for (const auto [index, factor] : mixture) {
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+      CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] =
+          MulAddInPlace(Splat(factor), points[index][m][v], sum[m][v]);
     }
-    poison += sum[m][0];
   }
-  const bool finite = (kPlane != 0 && kPlane != kLast) || !IsPoisoned(poison * Zeros());
-  FinishTile(panel, tile, depth.planes[kPlane], sum);
-  return finite;
+  Vector poison = Zeros();
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) poison += sum[m][0];
+  FinishTile(panel, tile, plane, sum);
+  return !IsPoisoned(poison * Zeros());
 }
 
 // Planes are finished as early as they can be, so that their stores overlap with the products.
@@ -100,8 +116,11 @@ bool ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
   constexpr int kVoxels = TileVoxels(kVectors);
   const Panel panel =
       MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights, channels);
-  const bool has_triples = region.input_column_step == 1 && panel.length == 3 && panel.runs == 1;
-  PointSums<kVectors> points[kPoints<kDepthAxis>];
+  const int64_t row_taps = region.input_column_step == 1 && panel.runs == 1 ? panel.length : 0;
+  const auto sum_row = row_taps == 3   ? SumPoint<kVectors, 3>
+                       : row_taps == 5 ? SumPoint<kVectors, 5>
+                                       : SumPoint<kVectors, 0>;
+  PointSums<kVectors> points[kMaxDepthPoints];
   Tile tile;
   bool finite = true;
   for (TileWalker walker(region, input); finite && !walker.done();) {
@@ -111,19 +130,19 @@ bool ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
       CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
           Prefetch(output, tile.voxels[m] * stride + channels.begin);
     }
-    const auto sum_point =
-        has_triples && is_row ? SumPoint<kVectors, true> : SumPoint<kVectors, false>;
-    const auto sum = [&](int64_t p) {
-      sum_point(panel, tile, {p * depth.input_step, p * depth.tap_step * panel.tap_floats},
-                points[p]);
-    };
-    for (int64_t p = 1; p < 5; ++p) sum(p);
-    FinishPlane<1, kVectors>(panel, tile, depth, points);
-    sum(0);
-    finite = FinishPlane<0, kVectors>(panel, tile, depth, points);
-    FinishPlane<2, kVectors>(panel, tile, depth, points);
-    sum(5);
-    finite = FinishPlane<3, kVectors>(panel, tile, depth, points) && finite;
+    const auto sum_point = is_row ? sum_row : SumPoint<kVectors, 0>;
+    std::bitset<kMaxDepthPoints> summed;
+    // The inner planes need the fewest points.
+    for (const int d : {1, 0, 2, 3}) {
+      if (d >= depth.plane_count) continue;
+      for (const auto [p, factor] : depth.mixtures[d]) {
+        if (summed[p]) continue;
+        summed[p] = true;
+        sum_point(panel, tile, {p * depth.input_step, p * depth.tap_step * panel.tap_floats},
+                  points[p]);
+      }
+      finite &= FinishPlane<kVectors>(panel, tile, depth.mixtures[d], points, depth.planes[d]);
+    }
   }
   return finite;
 }

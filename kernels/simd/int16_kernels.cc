@@ -4,6 +4,7 @@
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
 #include "kernels/simd/int16_tile.h"
+#include "kernels/simd/winograd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {

@@ -6,11 +6,13 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "kernels/base/shape.h"
 #include "kernels/simd/isa.h"
 #include "kernels/simd/pointwise.h"
-#include "kernels/simd/winograd.h"
+#include "kernels/simd/prefetch_queue.h"
 
 namespace cuboid {
 
@@ -45,11 +47,22 @@ struct StencilRegion {
   PrefetchQueue* wanted_next = nullptr;
 };
 
-inline constexpr TileAxis kDepthAxis = TileAxis::kF4x3;
-using DepthInputs = std::array<const float*, SizesOf(kDepthAxis).points>;
+inline constexpr int64_t kDepthOutputs = 4;
+inline constexpr int64_t kMaxDepthPoints = 16;
+// Null for padding.
+using DepthInputs = std::array<const float*, kMaxDepthPoints>;
 
-// Up to four output planes that come from six transformed input planes.
+// A weighted sum of some input planes, or of some points.
+struct MixtureTerm {
+  int index;
+  float factor;
+};
+using Mixture = std::vector<MixtureTerm>;
+
+// Up to kDepthOutputs planes that come from the transformed input planes, which are the points.
 struct DepthTile {
+  // For each output plane.
+  const Mixture* mixtures;
   // From one point to the next, in the input and among the filter's taps.
   int64_t input_step;
   int64_t tap_step;
@@ -90,10 +103,10 @@ struct DirectKernels {
 };
 
 struct DepthTileKernels {
-  // Turns some voxels of the planes, null for padding, into dense ones `point_step`
-  // apart.
-  void (*transform_input)(const DepthInputs& planes, int64_t voxel_stride, Range voxels,
-                          int64_t channels, float* points, int64_t point_step);
+  // Makes a dense point of some voxels for each mixture, `point_step` apart.
+  void (*transform_input)(std::span<const Mixture> mixtures, const DepthInputs& planes,
+                          int64_t voxel_stride, Range voxels, int64_t channels, float* points,
+                          int64_t point_step);
   // As DirectKernels::convolve, for two vectors at most. Returns false, with the region unfinished,
   // if a result is not finite.
   bool (*convolve)(const StencilRegion& region, const float* input, int64_t input_channels,

@@ -279,9 +279,8 @@ def instance_norm(n, x, channels):
 @case("Chain", "Conv LayerNorm Pointwise")
 def depthwise_with_its_pointwise_layers(n):
     def block(shape, taps):
-        x = n.input(30 * n.normal(*shape) - 1000)
         channels, rank = shape[1], len(taps)
-        y = spelled_out(n, depthwise(n, n.Add(n.Mul(x, 0.03), 30.0), channels, taps), 1)
+        y = spelled_out(n, depthwise(n, n.volume(*shape), channels, taps), 1)
         y = gelu_of(n, pointwise(n, y, channels, 2 * channels + 1, rank))
         return pointwise(n, y, 2 * channels + 1, channels, rank)
 
@@ -296,7 +295,11 @@ def inverted_residuals(n):
     y = n.Add(pointwise(n, wide, 24, 24), x)
     low = depthwise(n, n.volume(1, 40, 14, 91, 89), 40, (3, 3, 3), strides=[2, 2, 2])
     image = depthwise(n, n.volume(2, 19, 130, 131), 19, (3, 3), dilations=[2, 1])
-    return [y, pointwise(n, n.PRelu(low, n.normal(40, 1, 1, 1)), 40, 5), pointwise(n, image, 19, 3, 2)]
+    return [
+        y,
+        pointwise(n, n.PRelu(low, n.normal(40, 1, 1, 1)), 40, 5),
+        pointwise(n, image, 19, 3, 2),
+    ]
 
 
 @case("Chain", "Pointwise")
@@ -383,10 +386,33 @@ def test_rewrite(clients, built, name):
     for client in clients:
         profiles = []
         assert_matches(client.run(name, feeds, profile=profiles.append), expected, 4e-5)
-        nodes = profiles[0].nodes
+        # Arithmetic on a normalisation's few factors is no pass over a volume.
+        factors = [node.shape for node in profiles[0].nodes if node.kind == "NormFactor"]
+        nodes = [node for node in profiles[0].nodes if node.shape not in factors]
         words = {node.kind for node in nodes}
         words.update(*(node.algorithm.split() for node in nodes if node.kind != "Chain"))
         assert has <= words and not lacks & words, str(profiles[0])
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, (_, has, _) in CASES.items() if has & {"Chain", "normalising"}]
+)
+def test_rewrite_with_fast_precision(clients, built, name):
+    feeds, expected = built[1][name]
+    for client in clients:
+        assert_matches(client.run(name, feeds, precision="fast"), expected, 1e-2)
+
+
+def test_normalising_loads_keep_a_nan_to_its_batch_entry(clients, built):
+    name = "normalisation_in_a_convolutions_loads"
+    feeds, expected = built[1][name]
+    spoiled = feeds | {"x0": feeds["x0"].copy()}
+    spoiled["x0"][1, 7, 3, 4, 5] = np.nan
+    output = next(iter(expected))
+    for client in clients:
+        result = client.run(name, spoiled)[output]
+        assert np.isnan(result[1, ..., :-1]).all()
+        assert_matches({output: result[0]}, {output: expected[output][0]}, 4e-5)
 
 
 def test_image_network_streams_by_rows(start_server, tmp_path):

@@ -1,6 +1,6 @@
-// Winograd along the depth alone, and direct convolution within the planes. It saves half of the
-// work of a network's first layer, whose few input channels or large strided stencil suit no 3-D
-// tile.
+// Winograd along the depth alone, and direct convolution within the planes. It saves about half of
+// the work of layers that suit no 3-D tile: those with few input channels, as a network's first,
+// and those with long or strided stencils.
 #pragma once
 
 #include <optional>

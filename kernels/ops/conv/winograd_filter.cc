@@ -2,30 +2,19 @@
 
 #include <Eigen/Core>
 #include <algorithm>
-#include <cmath>
 #include <vector>
+
+#include "kernels/ops/conv/interpolation.h"
 
 namespace cuboid {
 namespace {
 
 // From taps to points.
 Eigen::MatrixXd AxisTransform(TileAxis axis) {
-  const auto [taps, outputs, points] = SizesOf(axis);
-  if (outputs == 1) return Eigen::MatrixXd::Identity(points, taps);
   if (axis == TileAxis::kF2x3Stride2) {
     return Eigen::MatrixXd{{1, 0, 0}, {0, 1, 0}, {1, 0, 1}, {0, 1, 0}, {0, 0, 1}};
   }
-  // The filter as a polynomial at each point, over that point's Lagrange denominator.
-  std::vector finite = {0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5};
-  if (points == 6) finite = {0.0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
-  Eigen::MatrixXd transform = Eigen::MatrixXd::Zero(points, taps);
-  for (int p = 0; p + 1 < points; ++p) {
-    double denominator = 1;
-    for (int q = 0; q + 1 < points; ++q) denominator *= p == q ? 1 : finite[p] - finite[q];
-    for (int k = 0; k < taps; ++k) transform(p, k) = std::pow(finite[p], k) / denominator;
-  }
-  transform(points - 1, taps - 1) = 1;
-  return transform;
+  return Interpolate(SizesOf(axis).outputs, SizesOf(axis).taps).from_taps;
 }
 
 using Cube = std::array<WeightBatch, kMaxTilePoints>;
@@ -133,26 +122,6 @@ void TransformFilter(const Team& team, const ConvProblem& problem, const TileSha
     std::copy_n(cube.begin(), to.size(), to.begin());
   };
   layout.Pack(team, filter, read, packed);
-}
-
-std::vector<float> TransformFilterDepth(const ConvProblem& problem, TileAxis axis,
-                                        const float* filter) {
-  const Eigen::MatrixXd transform = AxisTransform(axis);
-  const int64_t channels = problem.inputs * problem.outputs;
-  const int64_t per_point = problem.geometry.taps() / transform.cols() * channels;
-  std::vector<float> points(transform.rows() * per_point);
-  for (int64_t i = 0; i < per_point; ++i) {
-    const float* from = filter + problem.TapOffset(i / channels) +
-                        i % channels / problem.outputs * problem.input_stride +
-                        i % problem.outputs * problem.output_stride;
-    for (int64_t p = 0; p < transform.rows(); ++p) {
-      double sum = 0;
-      for (int64_t k = 0; k < transform.cols(); ++k)
-        sum += transform(p, k) * from[k * problem.tap_strides[0]];
-      points[p * per_point + i] = static_cast<float>(sum);
-    }
-  }
-  return points;
 }
 
 }  // namespace cuboid

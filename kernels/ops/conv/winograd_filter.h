@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "kernels/ops/conv/int16_filter.h"
 #include "kernels/ops/conv/problem.h"
@@ -22,9 +21,5 @@ void TransformFilter(const Team& team, const ConvProblem& problem, const TileSha
 // The same with a matrix of integers for each point.
 void TransformFilter(const Team& team, const ConvProblem& problem, const TileShape& shape,
                      const Int16Filter& layout, const float* filter, std::byte* packed);
-
-// Along the depth alone: a dense [point][H][W][I][O].
-std::vector<float> TransformFilterDepth(const ConvProblem& problem, TileAxis axis,
-                                        const float* filter);
 
 }  // namespace cuboid

@@ -149,17 +149,21 @@ TEST(Conv, TheLargestWinogradTileMatchesTheReference) {
 
 TEST(Conv, DepthWinogradMatchesTheReference) {
   Random random(9);
-  for (int i = 0; i < 28; ++i) {
-    // First layers, with one channel and three taps in a row, have a kernel of their own.
-    const bool is_first = i >= 16;
+  for (int i = 0; i < 44; ++i) {
+    // First layers, with one channel and a few taps in a row, have a kernel of their own.
+    const bool is_first = i >= 28;
     const int64_t stride = is_first ? 1 : Between(random, 1, 2);
+    // 3 to 5 taps along the depth, and 3 to 10 at stride 2.
+    const int64_t depth_stride = i % 11 < 3 ? 1 : 2;
+    const int64_t taps = i % 11 < 3 ? 3 + i % 11 : i % 11;
     const ConvOptions options = {
-        {.strides = {1, stride, stride},
+        {.strides = {depth_stride, stride, stride},
          .padding = {{}, RandomAxes(random, 0, 3), RandomAxes(random, 0, 3)}}};
-    const Shape input = {2, Between(random, 3, 9), i == 1 ? 80 : 6, Between(random, 5, 20),
+    const Shape input = {2, taps + Between(random, 0, 9), i == 1 ? 80 : 6, Between(random, 5, 20),
                          is_first ? 1 : Between(random, 1, 4)};
-    const Shape filter = {3, Between(random, 1, 5), is_first ? 3 : Between(random, 1, 5), input[4],
-                          1 + 5 * (i % 16)};
+    const Shape filter = {taps, Between(random, 1, 5),
+                          is_first ? 3 + i / 2 % 2 * 2 : Between(random, 1, 5), input[4],
+                          1 + 5 * (i % 8)};
     ConvCase problem = MakeCase(random, DataType::kFp32, input, filter, options);
     if (i % 2 == 0)
       problem.input.values<float>()[Between(random, 0, ElementCount(input) - 1)] = NAN;

@@ -8,8 +8,14 @@ namespace cuboid::HWY_NAMESPACE {
 namespace {
 
 template <int kVectors, bool kPartial>
-HWY_INLINE void MixInputs(std::span<const Mixture> mixtures, const DepthInputs& planes, int64_t at,
-                          int64_t lanes, float* point, int64_t point_step) {
+void MixInputs(std::span<const Mixture> mixtures, const DepthInputs& planes, int64_t at,
+               int64_t lanes, float* point, int64_t point_step) {
+  constexpr int64_t kAhead = 128;
+  for (const float* plane : std::span(planes).first(mixtures.size())) {
+    CUBOID_UNROLL for (int64_t i = 0; i < int64_t{kVectors} * kLanes; i += kLineFloats) {
+      if (plane) Prefetch(plane, at + kAhead + i);
+    }
+  }
   for (const Mixture& mixture : mixtures) {
     Vector sum[1][kVectors];
     Clear(sum);
@@ -30,20 +36,21 @@ HWY_INLINE void MixInputs(std::span<const Mixture> mixtures, const DepthInputs& 
 void TransformDepth(std::span<const Mixture> mixtures, const DepthInputs& planes,
                     int64_t voxel_stride, Range voxels, int64_t channels, float* points,
                     int64_t point_step) {
-  constexpr int kVectors = 4;
-  constexpr int64_t kStep = int64_t{kVectors} * kLanes;
+  constexpr int64_t kVector = kLanes;
   int64_t count = voxels.size();
   if (voxel_stride == channels) channels *= std::exchange(count, 1);
   for (int64_t voxel = 0; voxel < count; ++voxel, points += channels) {
     const int64_t at = (voxels.begin + voxel) * voxel_stride;
     int64_t c = 0;
-    for (; c + kStep <= channels; c += kStep) {
-      MixInputs<kVectors, false>(mixtures, planes, at + c, kLanes, points + c, point_step);
-    }
-    for (; c < channels; c += kLanes) {
-      MixInputs<1, true>(mixtures, planes, at + c, std::min<int64_t>(kLanes, channels - c),
-                         points + c, point_step);
-    }
+    const auto cover = [&](auto mix, int64_t least, int64_t step) {
+      for (; c + least <= channels; c += step) {
+        mix(mixtures, planes, at + c, channels - c, points + c, point_step);
+      }
+    };
+    cover(MixInputs<4, false>, 4 * kVector, 4 * kVector);
+    cover(MixInputs<2, false>, 2 * kVector, 2 * kVector);
+    cover(MixInputs<1, false>, kVector, kVector);
+    cover(MixInputs<1, true>, 1, kVector);
   }
 }
 

@@ -77,7 +77,10 @@ std::optional<AxisSource> op::Conv::Source(int axis, Specs inputs) const {
 
 bool op::Conv::CanNormalise(const Target& target, Specs inputs) const {
   // A layer that is mostly weights must stay free to take a lighter algorithm than Winograd's.
-  if (inputs[0].type != DataType::kFp32 || inputs[0].bytes() < inputs[1].bytes()) return false;
+  constexpr int64_t kFilterGrowth = 8;
+  if (inputs[0].type != DataType::kFp32 || inputs[0].bytes() / kFilterGrowth < inputs[1].bytes()) {
+    return false;
+  }
   return Cheapest(target, ProblemOf(*this, target, inputs), options).is_winograd;
 }
 

@@ -12,8 +12,8 @@ namespace cuboid {
 namespace {
 
 constexpr int64_t kSummedVoxels = 256;
-// A slice is the weights of one panel and one tap, for at most so many inputs.
-constexpr int64_t kSliceInputs = 512;
+// The output channels of a task, whose panels all find a tap's inputs in the cache.
+constexpr int64_t kTaskChannels = 64;
 
 int64_t InputOf(const StencilAxis& axis, int64_t output, int64_t tap) {
   const int64_t input = output * axis.stride + tap * axis.dilation - axis.pad_before;
@@ -49,6 +49,9 @@ class TapwiseConv final : public Operator {
         panels_(machine, problem, Panels::Use::kOnePlane),
         kernels_(KernelsFor<DirectKernels>(machine.isa)),
         pointwise_(KernelsFor<PointwiseKernels>(machine.isa)),
+        task_panels_(std::max<int64_t>(kTaskChannels / PanelFloats(), 1)),
+        slices_(
+            CeilDiv(problem.inputs, std::max<int64_t>(machine.l2_bytes / 8 / kSummedVoxels, 1))),
         plane_voxels_(VoxelsPerPlane(output().shape)),
         plane_cost_(CostWith(panels_, problem) / static_cast<double>(output().shape[1])) {}
 
@@ -74,8 +77,7 @@ class TapwiseConv final : public Operator {
   double cost() const override { return plane_cost_ * static_cast<double>(output().shape[1]); }
 
   int64_t ScratchBytes(int threads) const override {
-    return threads *
-           RoundUp(kSummedVoxels * kernels_.panel_vectors * kernels_.lanes * 4, kCacheLine);
+    return threads * RoundUp(task_panels_ * kSummedVoxels * PanelFloats() * 4, kCacheLine);
   }
 
   std::optional<Packing> packing() const override { return panels_.packing(); }
@@ -88,10 +90,16 @@ class TapwiseConv final : public Operator {
     const int64_t first = arguments.planes.begin * plane_voxels_;
     const int64_t voxels = arguments.planes.size() * plane_voxels_;
     const int64_t blocks = CeilDiv(voxels, kSummedVoxels);
-    ParallelForPortion(arguments, panels_.count() * blocks, [&](int64_t task, int thread) {
-      const Range block = EvenPart(voxels, blocks, task / panels_.count());
-      RunPanel(arguments, {first + block.begin, first + block.end}, task % panels_.count(),
-               reinterpret_cast<float*>(arguments.scratch + thread * ScratchBytes(1)));
+    const int64_t groups = CeilDiv(panels_.count(), task_panels_);
+    ParallelForPortion(arguments, groups * blocks, [&](int64_t task, int thread) {
+      const Range part = EvenPart(voxels, blocks, task / groups);
+      const Range block = {first + part.begin, first + part.end};
+      const Range panels = EvenPart(panels_.count(), groups, task % groups);
+      auto* sums = reinterpret_cast<float*>(arguments.scratch + thread * ScratchBytes(1));
+      Sum(arguments, block, panels, sums);
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        Finish(arguments, block, panel, SumsOf(sums, panel - panels.begin));
+      }
       FinishStores(arguments);
     });
   }
@@ -128,36 +136,53 @@ class TapwiseConv final : public Operator {
     }
   }
 
-  void RunPanel(const RunArguments& arguments, Range block, int64_t panel, float* sums) const {
-    const Range channels = panels_.ChannelsOf(panel);
-    const int64_t width = RoundUp(channels.size(), kernels_.lanes);
-    std::fill_n(sums, block.size() * width, 0.0F);
-    const OutputPlane adding = {.output = {sums, width}, .residual = {sums, width}};
-    const auto* filter = reinterpret_cast<const float*>(arguments.packed_weights);
-    const float* const filter_end = filter + panels_.OffsetOf(panels_.count());
-    const float* weights = filter + panels_.OffsetOf(panel);
-    const int64_t slices = CeilDiv(problem_.inputs, kSliceInputs);
+  int64_t PanelFloats() const { return int64_t{kernels_.panel_vectors} * kernels_.lanes; }
+  int64_t WidthOf(int64_t panel) const {
+    return RoundUp(panels_.ChannelsOf(panel).size(), kernels_.lanes);
+  }
+  Voxels<float> SumsOf(float* sums, int64_t index) const {
+    return {sums + index * kSummedVoxels * PanelFloats(), PanelFloats()};
+  }
+
+  // Steps count through the taps, and within each through the slices.
+  PrefetchQueue::Span WeightsOf(const RunArguments& arguments, int64_t panel, int64_t step) const {
+    const Range inputs = EvenPart(problem_.inputs, slices_, step % slices_);
+    const float* tap = reinterpret_cast<const float*>(arguments.packed_weights) +
+                       panels_.OffsetOf(panel) + step / slices_ * problem_.inputs * WidthOf(panel);
+    return {tap + inputs.begin * WidthOf(panel), tap + inputs.end * WidthOf(panel)};
+  }
+
+  void Sum(const RunArguments& arguments, Range block, Range panels, float* sums) const {
+    std::fill_n(sums, panels.size() * kSummedVoxels * PanelFloats(), 0.0F);
+    const int64_t steps = problem_.geometry.taps() * slices_;
     Readers readers;
     PrefetchQueue queue;
-    for (int64_t tap = 0; tap < problem_.geometry.taps(); ++tap) {
-      FindReaders(arguments.inputs[0], block, tap, readers);
-      for (int64_t slice = 0; slice < slices; ++slice) {
-        const int64_t length = EvenPart(problem_.inputs, slices, slice).size();
-        const float* next = weights + length * width;
-        queue.Clear();
-        queue.Add(next, next + std::min(length * width, filter_end - next));
-        queue.SpreadOver(length * (readers.count / kMaxTileVoxels));
-        kernels_.multiply({readers.inputs.data(), readers.voxels.data(), readers.count, length},
-                          weights, {0, width}, adding, queue);
-        for (int64_t i = 0; i < readers.count; ++i) readers.inputs[i] += length;
-        weights = next;
+    for (int64_t step = 0; step < steps; ++step) {
+      if (step % slices_ == 0) FindReaders(arguments.inputs[0], block, step / slices_, readers);
+      const int64_t length = EvenPart(problem_.inputs, slices_, step % slices_).size();
+      queue.Clear();
+      for (int64_t panel = panels.begin; step + 1 < steps && panel < panels.end; ++panel) {
+        const auto [begin, end] = WeightsOf(arguments, panel, step + 1);
+        queue.Add(begin, end);
       }
+      queue.SpreadOver(panels.size() * length * (readers.count / kMaxTileVoxels));
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        const Voxels<float> own = SumsOf(sums, panel - panels.begin);
+        kernels_.multiply({readers.inputs.data(), readers.voxels.data(), readers.count, length},
+                          WeightsOf(arguments, panel, step).begin, {0, WidthOf(panel)},
+                          {.output = own, .residual = {own.data, own.stride}}, queue);
+      }
+      for (int64_t i = 0; i < readers.count; ++i) readers.inputs[i] += length;
     }
+  }
+
+  void Finish(const RunArguments& arguments, Range block, int64_t panel, Voxels<float> sums) const {
+    const Range channels = panels_.ChannelsOf(panel);
     for (int64_t voxel = block.begin; voxel < block.end;) {
       const int64_t first = voxel % plane_voxels_;
       const int64_t count = std::min(plane_voxels_ - first, block.end - voxel);
       pointwise_.finish(OutputPlaneOf(arguments, output().shape, voxel / plane_voxels_),
-                        {.values = {sums + (voxel - block.begin) * width, width},
+                        {.values = {sums.data + (voxel - block.begin) * sums.stride, sums.stride},
                          .count = count,
                          .first_voxel = first,
                          .first_channel = channels.begin,
@@ -170,6 +195,9 @@ class TapwiseConv final : public Operator {
   Panels panels_;
   const DirectKernels& kernels_;
   const PointwiseKernels& pointwise_;
+  int64_t task_panels_;
+  // A tap's input channels go in slices that fit the cache.
+  int64_t slices_;
   int64_t plane_voxels_;
   double plane_cost_;
 };
@@ -183,6 +211,9 @@ std::optional<double> TapwiseCost(const Machine& machine, const ConvProblem& pro
       problem.OutputVoxels() == 0) {
     return std::nullopt;
   }
+  // A matrix product with this many rows runs at the multiply-add peak in the plain algorithm.
+  constexpr double kManyRows = 128;
+  if (problem.geometry.taps() == 1 && problem.OutputVoxels() >= kManyRows) return std::nullopt;
   const Panels panels(machine, problem, Panels::Use::kOnePlane);
   if (panels.fold() > 1 || panels.packing().bytes <= machine.l2_bytes) return std::nullopt;
   return CostWith(panels, problem);

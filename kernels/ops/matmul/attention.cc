@@ -50,8 +50,13 @@ class AttentionKernel final : public Operator {
     const int64_t queries = node_.queries.rows();
     const int64_t matrices = output().elements() / queries / node_.values.columns();
     const int64_t parts = CeilDiv(queries, kTaskQueries);
+    const Shape& shape = output().shape;
+    const int64_t heads = shape.size() > 2 ? shape[shape.size() - 3] : 1;
     ParallelForPortion(arguments, matrices * parts, [&](int64_t task, int thread) {
-      Attend(arguments, task / parts, EvenPart(queries, parts, task % parts),
+      // Windows advance before heads, so that a head's bias stays in the cache.
+      const int64_t turn = task / parts;
+      Attend(arguments, turn % (matrices / heads) * heads + turn / (matrices / heads),
+             EvenPart(queries, parts, task % parts),
              reinterpret_cast<float*>(arguments.scratch + thread * ScratchBytes(1)));
     });
   }

@@ -18,11 +18,17 @@ HWY_INLINE void FinishFolded(const Panel& panel, const Tile& tile, const OutputP
   FinishTile(panel, tile, plane, results);
 }
 
-template <int kVoxels, int kVectors, int kFold, bool kFetches = false>
+enum class Loop { kPlain, kFetching, kListed };
+
+template <int kVoxels, int kVectors, int kFold, Loop kLoop = Loop::kPlain>
 HWY_NOINLINE void ConvolveTile(const Panel& panel, const Tile& tile, const OutputPlane& plane) {
   Vector sum[kVoxels][kVectors];
   Clear(sum);
-  Accumulate<kFold, kFetches>(panel, tile, {}, sum);
+  if constexpr (kLoop == Loop::kListed) {
+    AccumulateListed<kFold>(panel, tile, sum);
+  } else {
+    Accumulate<kFold, kLoop == Loop::kFetching>(panel, tile, {}, sum);
+  }
   FinishFolded<kVoxels, kVectors, kFold>(panel, tile, plane, sum);
 }
 
@@ -49,7 +55,9 @@ HWY_INLINE void ConvolveAnyTile(Panel& panel, const Tile& tile, const OutputPlan
   if (tile.count > kVoxels / 2 && queue) {
     panel.wanted = queue->Take(panel.length / kFold, panel.weights);
     panel.pace = panel.wanted == panel.weights ? 0 : queue->pace;
-    ConvolveTile<kVoxels, kVectors, kFold, true>(panel, tile, plane);
+    ConvolveTile<kVoxels, kVectors, kFold, Loop::kFetching>(panel, tile, plane);
+  } else if (tile.count > kVoxels / 2 && !panel.steps.empty()) {
+    ConvolveTile<kVoxels, kVectors, kFold, Loop::kListed>(panel, tile, plane);
   } else if (tile.count > kVoxels / 2) {
     ConvolveTile<kVoxels, kVectors, kFold>(panel, tile, plane);
   } else if (tile.count > 1) {
@@ -85,6 +93,10 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
                            (region.taps_per_row == 1 && region.tap_row_count > 1)) &&
                           panel.length >= kLineFloats;
   const int64_t part_rows = RowsPerPart(region.tap_row_count, panel.runs * panel.length / kFold);
+  std::array<Offsets, 384> steps;
+  if (!is_strided && region.rows * region.columns >= int64_t{4} * kVoxels) {
+    panel.steps = ListSteps(panel, kFold, kWidth, steps);
+  }
   Tile tile = {};
   Tile next = {};
   TileWalker ahead(region, input);

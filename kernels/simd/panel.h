@@ -13,6 +13,12 @@ constexpr int TileVoxels(int vectors) {
   return std::min(kMaxTileVoxels, kRegisters * 3 / 4 / vectors);
 }
 
+// Where some sums find their operands, relative to the tile's and the panel's.
+struct Offsets {
+  int64_t input;
+  int64_t weights;
+};
+
 // What the tiles of one region and one panel share.
 struct Panel {
   const TapRow* first_row;
@@ -31,6 +37,8 @@ struct Panel {
   // With kFetches: each step of the products fetches `pace` more floats from here.
   const float* wanted = nullptr;
   int64_t pace = 0;
+  // Empty, or every step of the products. See ListSteps.
+  std::span<const Offsets> steps;
 };
 
 // A tile that is not full repeats its first voxel, which then is stored again.
@@ -41,11 +49,17 @@ HWY_INLINE void FinishTile(const Panel& panel, const Tile& tile, const OutputPla
   FinishInMemory(plane, tile.voxels, tile.count, panel.channels, sum);
 }
 
-// Where some sums find their operands, relative to the tile's and the panel's.
-struct Offsets {
-  int64_t input = 0;
-  int64_t weights = 0;
-};
+// One step of the products.
+template <int kFold, int kVoxels, int kVectors>
+HWY_INLINE void AddProducts(const float* const (&inputs)[kVoxels], int64_t at, const float* weights,
+                            Vector (&sum)[kVoxels][kVectors]) {
+  Vector w[kVectors];
+  CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) w[v] = LoadVector(weights + v * kLanes);
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
+    const Vector x = LoadInputs<kFold>(inputs[m] + Opaque(at));
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] = hn::MulAdd(x, w[v], sum[m][v]);
+  }
+}
 
 template <int kFold, bool kFetches = false, int kVoxels, int kVectors>
 HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
@@ -66,19 +80,44 @@ HWY_INLINE void Accumulate(const Panel& panel, const Tile& tile, Offsets first,
       }
       do {
         if (kFetches) PrefetchAddress<2>(std::exchange(wanted, wanted + pace));
-        Vector w[kVectors];
-        CUBOID_UNROLL for (int64_t v = 0; v < kVectors; ++v) w[v] =
-            LoadVector(weights + v * kLanes);
-        CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) {
-          const Vector x = LoadInputs<kFold>(inputs[m] + Opaque(at));
-          CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[m][v] =
-              hn::MulAdd(x, w[v], sum[m][v]);
-        }
+        AddProducts<kFold>(inputs, at, weights, sum);
         weights += int64_t{kVectors} * kLanes;
         at += kFold;
       } while (at != end);
     }
   }
+}
+
+// Loops over runs of a few floats cost more than their products, as in a layer with one input
+// channel. One loop over a list of the steps then takes their place. Returns those that it wrote.
+inline std::span<const Offsets> ListSteps(const Panel& panel, int64_t fold, int64_t step_floats,
+                                          std::span<Offsets> room) {
+  constexpr int64_t kShortRun = 8;
+  const int64_t run_steps = panel.length / fold;
+  const int64_t count = panel.runs * (panel.end_row - panel.first_row) * run_steps;
+  if (run_steps > kShortRun || count > std::ssize(room)) return {};
+  auto step = room.begin();
+  for (int64_t run = 0; run < panel.runs; ++run) {
+    for (const TapRow* row = panel.first_row; row != panel.end_row; ++row) {
+      for (int64_t i = 0; i < run_steps; ++i) {
+        *step++ = {row->input_offset + run * panel.input_step + i * fold,
+                   row->tap * panel.tap_floats + run * panel.weight_step + i * step_floats};
+      }
+    }
+  }
+  return room.first(count);
+}
+
+template <int kFold, int kVoxels, int kVectors>
+HWY_INLINE void AccumulateListed(const Panel& panel, const Tile& tile,
+                                 Vector (&sum)[kVoxels][kVectors]) {
+  const float* inputs[kVoxels];
+  CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) inputs[m] = tile.inputs[m];
+  const Offsets* step = panel.steps.data();
+  const Offsets* const end = step + panel.steps.size();
+  do {
+    AddProducts<kFold>(inputs, step->input, panel.weights + step->weights, sum);
+  } while (++step != end);
 }
 
 inline Panel MakePanel(const StencilRegion& region, int64_t input_channels, int64_t tap_floats,

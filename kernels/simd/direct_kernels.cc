@@ -82,11 +82,11 @@ HWY_INLINE void PrefetchNext(Voxels<T> plane, const StencilRegion& region, const
 
 template <int kVectors, int kFold>
 void ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
-                   const float* weights, Range channels, const OutputPlane& plane) {
+                   const PanelRun& panels, const OutputPlane& plane) {
   constexpr int kVoxels = TileVoxels(kVectors);
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
-  Panel panel =
-      MakePanel(region, input_channels, input_channels / kFold * kWidth, weights, channels);
+  Panel panel = MakePanel(region, input_channels, input_channels / kFold * kWidth, panels.weights,
+                          panels.channels);
   // With a stride, or taps along the depth alone, most rows of a stencil are new, and not only the
   // last that the walker fetches.
   const bool is_strided = (region.input_column_step > std::abs(region.input_tap_step) ||
@@ -105,16 +105,23 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
     panel.next = is_strided && !ahead.done() ? &next : nullptr;
     if (panel.next) ahead.Take<kVoxels>(next);
     walker.Take<kVoxels>(tile);
-    if (!region.wanted_next) {
-      if (!plane.streaming)
-        PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, channels);
-      PrefetchNext<kVoxels, kWidth / kFold>(plane.residual, region, tile, channels);
-      PrefetchNext<kVoxels, kWidth / kFold>(plane.late_residual, region, tile, channels);
-    }
-    if (part_rows > 0) {
-      ConvolveTileInParts<kVoxels, kVectors, kFold>(panel, tile, plane, part_rows);
-    } else {
-      ConvolveAnyTile<kVectors, kFold>(panel, tile, plane, region.wanted_next);
+    panel.weights = panels.weights;
+    panel.channels = panels.channels;
+    for (int64_t i = 0; i < panels.count; ++i) {
+      if (!region.wanted_next) {
+        if (!plane.streaming)
+          PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, panel.channels);
+        PrefetchNext<kVoxels, kWidth / kFold>(plane.residual, region, tile, panel.channels);
+        PrefetchNext<kVoxels, kWidth / kFold>(plane.late_residual, region, tile, panel.channels);
+      }
+      if (part_rows > 0) {
+        ConvolveTileInParts<kVoxels, kVectors, kFold>(panel, tile, plane, part_rows);
+      } else {
+        ConvolveAnyTile<kVectors, kFold>(panel, tile, plane, region.wanted_next);
+      }
+      panel.next = nullptr;
+      panel.weights += panels.weight_step;
+      panel.channels = {panel.channels.end, panel.channels.end + panels.channels.size()};
     }
   }
 }
@@ -144,30 +151,29 @@ void MultiplyList(const VoxelList& list, const float* weights, Range channels,
 void Multiply(const VoxelList& list, const float* weights, Range channels, const OutputPlane& plane,
               PrefetchQueue& wanted_next) {
   static constexpr decltype(&Multiply) kPanels[] = {MultiplyList<1>, MultiplyList<2>,
-                                                    MultiplyList<std::min(3, kPanelVectors)>,
-                                                    MultiplyList<kPanelVectors>};
+                                                    MultiplyList<3>, MultiplyList<kPanelVectors>};
   kPanels[CeilDiv(channels.size(), kLanes) - 1](list, weights, channels, plane, wanted_next);
 }
 
 void Convolve(const StencilRegion& region, const float* input, int64_t input_channels,
-              const float* weights, Range channels, const OutputPlane& plane) {
-  static constexpr DirectKernels::Convolve kPanels[] = {
-      ConvolvePanel<1, 1>, ConvolvePanel<2, 1>, ConvolvePanel<std::min(3, kPanelVectors), 1>,
-      ConvolvePanel<kPanelVectors, 1>};
-  kPanels[CeilDiv(channels.size(), kLanes) - 1](region, input, input_channels, weights, channels,
-                                                plane);
+              const PanelRun& panels, const OutputPlane& plane) {
+  static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanel<1, 1>, ConvolvePanel<2, 1>,
+                                                        ConvolvePanel<3, 1>,
+                                                        ConvolvePanel<kPanelVectors, 1>};
+  kPanels[CeilDiv(panels.channels.size(), kLanes) - 1](region, input, input_channels, panels,
+                                                       plane);
 }
 
 template <int kFold>
 void ConvolveFolded(const StencilRegion& region, const float* input, int64_t input_channels,
-                    const float* weights, Range channels, const OutputPlane& plane) {
+                    const PanelRun& panels, const OutputPlane& plane) {
   if constexpr (kLanes >= 4) {
-    constexpr int kMost = kFold == 2 ? std::min(3, kPanelVectors) : 1;
+    constexpr int kMost = kFold == 2 ? 3 : 1;
     static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanel<1, kFold>,
                                                           ConvolvePanel<std::min(2, kMost), kFold>,
                                                           ConvolvePanel<kMost, kFold>};
-    kPanels[CeilDiv(channels.size() * kFold, kLanes) - 1](region, input, input_channels, weights,
-                                                          channels, plane);
+    kPanels[CeilDiv(panels.channels.size() * kFold, kLanes) - 1](region, input, input_channels,
+                                                                 panels, plane);
   }
 }
 

@@ -78,13 +78,22 @@ struct VoxelList {
   int64_t length;
 };
 
+// Panels of equal width that follow one another, which each tile of voxels goes through in turn.
+struct PanelRun {
+  // Of the first.
+  const float* weights;
+  Range channels;
+  int64_t count = 1;
+  int64_t weight_step = 0;
+};
+
 struct DirectKernels {
-  // Computes output channels `channels` from `input_channels` channels at `input`.
+  // Computes the panels' output channels from `input_channels` channels at `input`.
   using Convolve = void (*)(const StencilRegion& region, const float* input, int64_t input_channels,
-                            const float* weights, Range channels, const OutputPlane& plane);
+                            const PanelRun& panels, const OutputPlane& plane);
 
   int lanes;
-  // The most vectors of output channels that `convolve` takes at once.
+  // The most vectors of output channels in a panel, unless it has three.
   int panel_vectors;
 
   // The weights are [tap][input channel][channels, padded with zeros to whole vectors].
@@ -107,8 +116,8 @@ struct DepthTileKernels {
   void (*transform_input)(std::span<const Mixture> mixtures, const DepthInputs& planes,
                           int64_t voxel_stride, Range voxels, int64_t channels, float* points,
                           int64_t point_step);
-  // As DirectKernels::convolve, for two vectors at most. Returns false, with the region unfinished,
-  // if a result is not finite.
+  // As DirectKernels::convolve, for one panel of up to two vectors. Returns false, with the region
+  // unfinished, if a result is not finite.
   bool (*convolve)(const StencilRegion& region, const float* input, int64_t input_channels,
                    const float* weights, Range channels, const DepthTile& depth);
 

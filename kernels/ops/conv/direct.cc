@@ -49,9 +49,10 @@ class DirectConv : public StencilOperator {
                           : panels_.fold() == 2 ? kernels_.convolve_folded_2
                                                 : kernels_.convolve;
     const Range panels = panels_.PanelsOf(block.part);
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      convolve(region, input + panels_.GroupOf(panel) * inputs_, inputs_,
-               weights + panels_.OffsetOf(panel), panels_.ChannelsOf(panel), plane);
+    for (int64_t panel = panels.begin; panel < panels.end;) {
+      const PanelRun run = panels_.RunFrom({panel, panels.end}, weights);
+      convolve(region, input + panels_.GroupOf(panel) * inputs_, inputs_, run, plane);
+      panel += run.count;
     }
   }
 

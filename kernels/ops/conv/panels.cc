@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/base/text.h"
-#include "kernels/simd/stencil.h"
 
 namespace cuboid {
 
@@ -18,7 +17,7 @@ int FoldFor(const DirectKernels& kernels, const ConvProblem& problem) {
   constexpr double kLeastProducts = 24;
   const bool is_worthwhile =
       problem.TapsPerOutput() * static_cast<double>(problem.inputs) >= kLeastProducts;
-  return is_worthwhile && problem.outputs * 2 <= std::min(3, kernels.panel_vectors) * lanes ? 2 : 1;
+  return is_worthwhile && problem.outputs * 2 <= 3 * lanes ? 2 : 1;
 }
 
 }  // namespace
@@ -29,7 +28,8 @@ Panels::Panels(const Machine& machine, const ConvProblem& problem, Use use) : pr
   vector_channels_ = kernels.lanes / fold_;
   vector_floats_ = CheckedMul(problem.geometry.taps() * problem.inputs, vector_channels_);
   group_vectors_ = CeilDiv(problem.outputs, vector_channels_);
-  const int widest = use == Use::kDepthTile ? 2 : kernels.panel_vectors;
+  // A panel of one vector is slow, so three stay together.
+  const int widest = use == Use::kDepthTile ? 2 : group_vectors_ == 3 ? 3 : kernels.panel_vectors;
   per_group_ = CeilDiv(group_vectors_, widest);
   count_ = per_group_ * problem.groups;
   const int64_t panel_bytes = vector_floats_ * VectorsInGroup(0).size() * 4;
@@ -56,6 +56,15 @@ Range Panels::ChannelsOf(int64_t panel) const {
 
 int64_t Panels::OffsetOf(int64_t panel) const {
   return (GroupOf(panel) * group_vectors_ + VectorsInGroup(panel).begin) * vector_floats_;
+}
+
+PanelRun Panels::RunFrom(Range panels, const float* packed) const {
+  constexpr int64_t kCachedFloats = 7 << 10;
+  const Range channels = ChannelsOf(panels.begin);
+  const int64_t step = VectorsInGroup(panels.begin).size() * vector_floats_;
+  const int64_t as_wide = (problem_.outputs - channels.begin % problem_.outputs) / channels.size();
+  return {packed + OffsetOf(panels.begin), channels,
+          std::clamp<int64_t>(kCachedFloats / step, 1, std::min(as_wide, panels.size())), step};
 }
 
 Packing Panels::packing() const {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "kernels/ops/conv/problem.h"
+#include "kernels/simd/stencil.h"
 
 namespace cuboid {
 
@@ -31,6 +32,9 @@ class Panels {
   Range ChannelsOf(int64_t panel) const;
   // In floats.
   int64_t OffsetOf(int64_t panel) const;
+
+  // The first of these panels, and as many more as stay in the first-level cache with it.
+  PanelRun RunFrom(Range panels, const float* packed) const;
 
   Packing packing() const;
   void Pack(const Team& team, const float* filter, float* packed) const;

@@ -136,7 +136,7 @@ class TapwiseConv final : public Operator {
     }
   }
 
-  int64_t PanelFloats() const { return int64_t{kernels_.panel_vectors} * kernels_.lanes; }
+  int64_t PanelFloats() const { return WidthOf(0); }
   int64_t WidthOf(int64_t panel) const {
     return RoundUp(panels_.ChannelsOf(panel).size(), kernels_.lanes);
   }

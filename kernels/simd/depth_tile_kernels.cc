@@ -118,46 +118,57 @@ HWY_NOINLINE bool FinishPlane(const Panel& panel, const Tile& tile, const Mixtur
 
 // Planes are finished as early as they can be, so that their stores overlap with the products.
 template <int kVectors>
-bool ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
-                   const float* weights, Range channels, const DepthTile& depth) {
+HWY_INLINE bool ConvolveTile(const Panel& panel, const Tile& tile, const DepthTile& depth,
+                             decltype(&SumPoint<kVectors, 0>) sum_point) {
   constexpr int kVoxels = TileVoxels(kVectors);
-  const Panel panel =
-      MakePanel(region, input_channels, input_channels * kVectors * kLanes, weights, channels);
+  for (int64_t d = 0; d < depth.plane_count && !depth.planes[d].streaming; ++d) {
+    const auto [output, stride] = depth.planes[d].output;
+    CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
+        Prefetch(output, tile.voxels[m] * stride + panel.channels.begin);
+  }
+  PointSums<kVectors> points[kMaxDepthPoints];
+  std::bitset<kMaxDepthPoints> summed;
+  // The inner planes need the fewest points.
+  for (const int d : {1, 0, 2, 3}) {
+    if (d >= depth.plane_count) continue;
+    for (const auto [p, factor] : depth.mixtures[d]) {
+      if (summed[p]) continue;
+      summed[p] = true;
+      sum_point(panel, tile, {p * depth.input_step, p * depth.tap_step * panel.tap_floats},
+                points[p]);
+    }
+    if (!FinishPlane<kVectors>(panel, tile, depth.mixtures[d], points, depth.planes[d])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+template <int kVectors>
+bool ConvolvePanels(const StencilRegion& region, const float* input, int64_t input_channels,
+                    const PanelRun& panels, const DepthTile& depth) {
+  Panel panel = MakePanel(region, input_channels, input_channels * kVectors * kLanes,
+                          panels.weights, panels.channels);
   const int64_t row_taps = region.input_column_step == 1 && panel.runs == 1 ? panel.length : 0;
   const auto sum_row = row_taps == 3   ? SumPoint<kVectors, 3>
                        : row_taps == 5 ? SumPoint<kVectors, 5>
                                        : SumPoint<kVectors, 0>;
-  PointSums<kVectors> points[kMaxDepthPoints];
   Tile tile;
-  bool finite = true;
-  for (TileWalker walker(region, input); finite && !walker.done();) {
-    const bool is_row = walker.Take<kVoxels>(tile);
-    for (int64_t d = 0; d < depth.plane_count && !depth.planes[d].streaming; ++d) {
-      const auto [output, stride] = depth.planes[d].output;
-      CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m)
-          Prefetch(output, tile.voxels[m] * stride + channels.begin);
-    }
-    const auto sum_point = is_row ? sum_row : SumPoint<kVectors, 0>;
-    std::bitset<kMaxDepthPoints> summed;
-    // The inner planes need the fewest points.
-    for (const int d : {1, 0, 2, 3}) {
-      if (d >= depth.plane_count) continue;
-      for (const auto [p, factor] : depth.mixtures[d]) {
-        if (summed[p]) continue;
-        summed[p] = true;
-        sum_point(panel, tile, {p * depth.input_step, p * depth.tap_step * panel.tap_floats},
-                  points[p]);
-      }
-      finite &= FinishPlane<kVectors>(panel, tile, depth.mixtures[d], points, depth.planes[d]);
+  for (TileWalker walker(region, input); !walker.done();) {
+    const auto sum_point =
+        walker.Take<TileVoxels(kVectors)>(tile) ? sum_row : SumPoint<kVectors, 0>;
+    for (int64_t i = 0; i < panels.count; ++i) {
+      panel.Select(panels, i);
+      if (!ConvolveTile<kVectors>(panel, tile, depth, sum_point)) return false;
     }
   }
-  return finite;
+  return true;
 }
 
 bool Convolve(const StencilRegion& region, const float* input, int64_t input_channels,
-              const float* weights, Range channels, const DepthTile& depth) {
-  const auto convolve = channels.size() > kLanes ? ConvolvePanel<2> : ConvolvePanel<1>;
-  return convolve(region, input, input_channels, weights, channels, depth);
+              const PanelRun& panels, const DepthTile& depth) {
+  const auto convolve = panels.channels.size() > kLanes ? ConvolvePanels<2> : ConvolvePanels<1>;
+  return convolve(region, input, input_channels, panels, depth);
 }
 
 }  // namespace

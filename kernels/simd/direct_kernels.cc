@@ -81,8 +81,8 @@ HWY_INLINE void PrefetchNext(Voxels<T> plane, const StencilRegion& region, const
 }
 
 template <int kVectors, int kFold>
-void ConvolvePanel(const StencilRegion& region, const float* input, int64_t input_channels,
-                   const PanelRun& panels, const OutputPlane& plane) {
+void ConvolvePanels(const StencilRegion& region, const float* input, int64_t input_channels,
+                    const PanelRun& panels, const OutputPlane& plane) {
   constexpr int kVoxels = TileVoxels(kVectors);
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes;
   Panel panel = MakePanel(region, input_channels, input_channels / kFold * kWidth, panels.weights,
@@ -105,9 +105,8 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
     panel.next = is_strided && !ahead.done() ? &next : nullptr;
     if (panel.next) ahead.Take<kVoxels>(next);
     walker.Take<kVoxels>(tile);
-    panel.weights = panels.weights;
-    panel.channels = panels.channels;
     for (int64_t i = 0; i < panels.count; ++i) {
+      panel.Select(panels, i);
       if (!region.wanted_next) {
         if (!plane.streaming)
           PrefetchNext<kVoxels, kWidth / kFold>(plane.output, region, tile, panel.channels);
@@ -120,8 +119,6 @@ void ConvolvePanel(const StencilRegion& region, const float* input, int64_t inpu
         ConvolveAnyTile<kVectors, kFold>(panel, tile, plane, region.wanted_next);
       }
       panel.next = nullptr;
-      panel.weights += panels.weight_step;
-      panel.channels = {panel.channels.end, panel.channels.end + panels.channels.size()};
     }
   }
 }
@@ -157,9 +154,9 @@ void Multiply(const VoxelList& list, const float* weights, Range channels, const
 
 void Convolve(const StencilRegion& region, const float* input, int64_t input_channels,
               const PanelRun& panels, const OutputPlane& plane) {
-  static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanel<1, 1>, ConvolvePanel<2, 1>,
-                                                        ConvolvePanel<3, 1>,
-                                                        ConvolvePanel<kPanelVectors, 1>};
+  static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanels<1, 1>, ConvolvePanels<2, 1>,
+                                                        ConvolvePanels<3, 1>,
+                                                        ConvolvePanels<kPanelVectors, 1>};
   kPanels[CeilDiv(panels.channels.size(), kLanes) - 1](region, input, input_channels, panels,
                                                        plane);
 }
@@ -169,9 +166,9 @@ void ConvolveFolded(const StencilRegion& region, const float* input, int64_t inp
                     const PanelRun& panels, const OutputPlane& plane) {
   if constexpr (kLanes >= 4) {
     constexpr int kMost = kFold == 2 ? 3 : 1;
-    static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanel<1, kFold>,
-                                                          ConvolvePanel<std::min(2, kMost), kFold>,
-                                                          ConvolvePanel<kMost, kFold>};
+    static constexpr DirectKernels::Convolve kPanels[] = {ConvolvePanels<1, kFold>,
+                                                          ConvolvePanels<std::min(2, kMost), kFold>,
+                                                          ConvolvePanels<kMost, kFold>};
     kPanels[CeilDiv(panels.channels.size() * kFold, kLanes) - 1](region, input, input_channels,
                                                                  panels, plane);
   }

@@ -39,6 +39,12 @@ struct Panel {
   int64_t pace = 0;
   // Empty, or every step of the products. See ListSteps.
   std::span<const Offsets> steps;
+
+  void Select(const PanelRun& run, int64_t index) {
+    const int64_t shift = index * run.channels.size();
+    channels = {run.channels.begin + shift, run.channels.end + shift};
+    weights = run.weights + index * run.weight_step;
+  }
 };
 
 // A tile that is not full repeats its first voxel, which then is stored again.

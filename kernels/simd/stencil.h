@@ -116,10 +116,10 @@ struct DepthTileKernels {
   void (*transform_input)(std::span<const Mixture> mixtures, const DepthInputs& planes,
                           int64_t voxel_stride, Range voxels, int64_t channels, float* points,
                           int64_t point_step);
-  // As DirectKernels::convolve, for one panel of up to two vectors. Returns false, with the region
+  // As DirectKernels::convolve, for panels of up to two vectors. Returns false, with the region
   // unfinished, if a result is not finite.
   bool (*convolve)(const StencilRegion& region, const float* input, int64_t input_channels,
-                   const float* weights, Range channels, const DepthTile& depth);
+                   const PanelRun& panels, const DepthTile& depth);
 
   template <Isa>
   static const DepthTileKernels& Compiled();

@@ -199,10 +199,11 @@ class DepthWinograd : public StencilOperator {
     }
     const auto* weights = reinterpret_cast<const float*>(arguments.packed_weights);
     const Range panels = panels_.PanelsOf(block.part);
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+    for (int64_t panel = panels.begin; panel < panels.end;) {
+      const PanelRun run = panels_.RunFrom({panel, panels.end}, weights);
+      panel += run.count;
       if (!kernels_.convolve(region, arguments.inputs[0].at<const float>(0) + input_offset,
-                             problem_.inputs, weights + panels_.OffsetOf(panel),
-                             panels_.ChannelsOf(panel), tile)) {
+                             problem_.inputs, run, tile)) {
         return ComputeDirectly(arguments, block);
       }
     }

@@ -46,6 +46,7 @@ def write_problem(name: str, folder: Path, args: argparse.Namespace) -> None:
     else:
         exports = args.exports or folder
         if not (exports / f"{name}.onnx").exists():
+            exports.mkdir(parents=True, exist_ok=True)
             network_zoo.export(name, exports, args.threads)
         if args.exports:
             shutil.copy(exports / f"{name}.onnx", folder)

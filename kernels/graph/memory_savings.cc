@@ -13,7 +13,7 @@ using Saving = Operator::Saving;
 // their weights eight times larger. Smaller tiles there save much for a few percent of the time.
 constexpr double kShareOfTimeForLighterWeights = 0.08;
 // Even a quick network may give this much, which is about a hundredth of a second.
-constexpr double kLeastCostForLighterWeights = 1e8;
+constexpr double kLeastCostForLighterWeights = 1.5e8;
 constexpr int64_t kHeavyWeightBytes = int64_t{1} << 20;
 constexpr int64_t kHeavyProgramBytes = int64_t{64} << 20;
 

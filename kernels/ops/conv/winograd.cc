@@ -99,10 +99,11 @@ class WinogradConv : public Operator {
 
   int64_t ScratchBytes(int threads) const override {
     const int64_t team_tiles = std::min({kTeamBlockTiles, all_tiles_, MostTeamTiles(threads)});
+    const int64_t team_vectors = HasRoomForOutput() ? std::max(input_vectors_, output_vectors_)
+                                                    : input_vectors_ + output_vectors_;
     return threads * PrivateBytes() +
            std::max(FilterIsHuge() ? 0 : threads * ThreadBlockBytes(),
-                    RoundUp((input_vectors_ + output_vectors_) * VectorStride(team_tiles) * 4,
-                            kCacheLine));
+                    RoundUp(team_vectors * VectorStride(team_tiles) * 4, kCacheLine));
   }
 
   std::optional<Packing> packing() const override {
@@ -153,6 +154,9 @@ class WinogradConv : public Operator {
   };
 
   int64_t VectorStride(int64_t tiles) const { return layout_.banks * tiles * tile_floats_; }
+
+  // Whether a team's products fit in the second half of their inputs' slots.
+  bool HasRoomForOutput() const { return PointCount(shape_) <= kTileSlots / 2; }
 
   bool GathersRows() const { return input_vectors_ >= 16 && output_vectors_ >= 12; }
 
@@ -222,8 +226,9 @@ class WinogradConv : public Operator {
       const Range part = EvenPart(tiles.size(), blocks, index);
       const Block input = {
           {tiles.begin + part.begin, tiles.begin + part.end}, buffer, VectorStride(part.size())};
-      const Block output = {input.tiles, buffer + input_vectors_ * input.vector_stride,
-                            input.vector_stride};
+      const int64_t apart = HasRoomForOutput() ? kTileSlots / 2 * kernels_.lanes
+                                               : input_vectors_ * input.vector_stride;
+      const Block output = {input.tiles, buffer + apart, input.vector_stride};
       constexpr int64_t kTaskChannels = 32;
       const int64_t pieces = CeilDiv(part.size(), kernels_.tile_rows);
       ParallelFor(arguments.team, pieces * CeilDiv(problem_.inputs, kTaskChannels),

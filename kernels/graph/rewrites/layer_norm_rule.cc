@@ -130,7 +130,7 @@ class Expander {
         node.inputs.empty()) {
       return std::nullopt;
     }
-    const Result first = Expand(node.inputs[0]);
+    Result first = Expand(node.inputs[0]);
     if (!first) return std::nullopt;
     if (IsMeanOfRows(node)) return MeanOf(*first);
     if (node.Is<op::Pointwise>()) return AfterEpilogue(first, node.epilogue);

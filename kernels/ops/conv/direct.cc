@@ -29,7 +29,8 @@ class DirectConv : public StencilOperator {
   std::string algorithm() const override { return "direct"; }
 
   double fetches_per_voxel() const override {
-    return static_cast<double>(inputs_ / panels_.fold() * panels_.count()) / kMaxTileVoxels;
+    const int64_t fetches = inputs_ / panels_.fold() * panels_.count();
+    return static_cast<double>(fetches) / kMaxTileVoxels;
   }
 
   std::optional<Packing> packing() const override { return panels_.packing(); }

@@ -91,7 +91,7 @@ class WinogradConv : public Operator {
             ? ChooseTile(machine_, problem_, depth_.outputs() - 1)
             : ChooseTile(machine_, problem_, depth_.outputs(), PointCount(shape_) - 1);
     if (problem_.input_slope && !choice) return nullptr;
-    const OperatorPtr direct =
+    OperatorPtr direct =
         TapwiseCost(machine_, problem_) ? PlanTapwise(machine_, problem_) : spare_.op();
     if (!problem_.input_slope && (!choice || choice->cost > direct->cost())) return direct;
     return PlanWinograd(machine_, problem_, choice->shape, choice->products);

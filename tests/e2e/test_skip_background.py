@@ -47,6 +47,15 @@ def network(bias=(8, 0, 0), ending=None, outputs=1):
     return net.model(scores, *[net.Relu(scores)] * (outputs - 1))
 
 
+def lopsided_network():
+    """It finds what is bright next to it, so each flip finds it in another voxel."""
+    net = Net()
+    x = net.input(net.normal(1, 1, 4, 4, 4), name="input")
+    w = np.zeros((2, 1, 3, 3, 3), np.float32)
+    w[1, 0, 0, 0, 0] = 1
+    return net.model(net.Conv(x, w, np.float32([8, 0]), pads=[1] * 6))
+
+
 def scan():
     values = np.random.default_rng(1).uniform(-1, 1, SHAPE).astype(np.float32)
     values[BRIGHT] = 20
@@ -70,10 +79,10 @@ def windows_near(*boxes):
     return found
 
 
-def assert_saved(passes, saved, *boxes, per_window=8):
+def assert_saved(passes, saved, *boxes, per_window=8, second_looks=0):
     """Each of the first look's windows costs at most one pass more."""
     assert passes == WINDOWS * per_window
-    assert 0 < passes - saved - len(windows_near(*boxes)) * per_window <= LOOKS
+    assert 0 < passes - saved - len(windows_near(*boxes)) * per_window <= LOOKS + 8 * second_looks
 
 
 def streamed(client, name, x, **parameters):
@@ -97,6 +106,7 @@ def served(start_module_server, tmp_path_factory):
         "masks": network((-8, -8)),
         "mask": network((-8,)),
         "two": network(outputs=2),
+        "lopsided": lopsided_network(),
     }.items():
         onnx.save(model, folder / f"{name}.onnx")
     pipelines = Pipelines(start_module_server, folder, "--threads", 1, *http_calls.HTTP)
@@ -130,13 +140,30 @@ def test_nothing_is_skipped_where_the_scores_may_be_masks(served):
     assert saved == 0
 
 
-def test_a_scan_with_something_everywhere_costs_few_passes_more(served):
+@pytest.mark.parametrize("model, is_kept", [("logits", True), ("lopsided", False)])
+def test_a_doubtful_find_counts_only_if_the_other_flips_agree(served, model, is_kept):
+    x, spot = np.zeros(SHAPE, np.float32), np.s_[21:22, 21:22, 21:22]
+    x[spot] = 10
+    usual, _, _ = streamed(served.client, model, x, argmax=True, **PARAMETERS)
+    got, passes, saved = streamed(
+        served.client, model, x, argmax=True, skip_background=True, **PARAMETERS
+    )
+    np.testing.assert_array_equal(got, usual)
+    assert got.sum() == is_kept
+    if is_kept:
+        assert_saved(passes, saved, spot, second_looks=1)
+    else:
+        assert passes - saved == LOOKS + 8
+
+
+@pytest.mark.parametrize("brightness", [20, 10], ids=["sure", "doubtful"])
+def test_a_scan_with_something_everywhere_costs_few_passes_more(served, brightness):
     x = scan()
-    x[3::12, 3::12, 3::12] = 20
+    x[3::12, 3::12, 3::12] = brightness
     usual, _, _ = streamed(served.client, "pipeline", x)
     got, passes, saved = streamed(served.client, "pipeline", x, skip_background=True)
     np.testing.assert_array_equal(got, usual)
-    assert -0.02 * passes < saved <= 0
+    assert -(0.02 if brightness == 20 else 0.05) * passes < saved <= 0
 
 
 def test_without_flips_or_overlap_every_window_runs_once(served):

@@ -15,10 +15,11 @@ constexpr float kCertainLogit = 20;
 }  // namespace
 
 ForegroundTest::ForegroundTest(const Foreground& foreground, int64_t channels,
-                               float least_probability)
+                               float least_probability, int64_t passes)
     : rule_(foreground.rule),
       are_probabilities_(foreground.are_probabilities),
-      least_probability_(least_probability) {
+      least_probability_(least_probability),
+      passes_(static_cast<float>(passes)) {
   const bool competes = rule_ != Rule::kThreshold;
   for (int64_t channel = competes ? 1 : 0; channel < channels; ++channel) {
     if (!foreground.channels || std::ranges::count(*foreground.channels, channel) > 0) {
@@ -36,6 +37,7 @@ ForegroundTest::ForegroundTest(const Foreground& foreground, int64_t channels,
     bound_ = foreground.threshold + std::log(least_probability_ / (1 - least_probability_));
     background_.assign(channels, foreground.threshold - kCertainLogit);
   }
+  bound_ *= passes_;
 }
 
 bool ForegroundTest::FindsAny(const float* scores, int64_t voxels) const {
@@ -54,7 +56,7 @@ bool ForegroundTest::MayWin(const float* scores) const {
   const std::span all(scores, background_.size());
   const float largest = std::ranges::max(all);
   const auto weight = [&](float score) {
-    return are_probabilities_ ? score : std::exp(score - largest);
+    return are_probabilities_ ? score : std::exp((score - largest) / passes_);
   };
   float total = 0;
   float wanted = 0;

@@ -32,6 +32,21 @@ std::vector<Zone> ZonesOf(const AxisCells& cells, Range elements, int64_t margin
   return zones;
 }
 
+// Calls visit(voxels, cells) for each part of `voxels` that has the same cells within `margin`.
+template <typename Visit>
+void ForEachZone(const Cells& cells, const Bounds& voxels, const Axes3& margin,
+                 const Visit& visit) {
+  std::array<std::vector<Zone>, 3> zones;
+  for (int a = 0; a < 3; ++a) zones[a] = ZonesOf(cells[a], voxels[a], margin[a]);
+  for (const Zone& z : zones[0]) {
+    for (const Zone& y : zones[1]) {
+      for (const Zone& x : zones[2]) {
+        visit(Bounds{z.elements, y.elements, x.elements}, Bounds{z.cells, y.cells, x.cells});
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Region::Region(const Tiling& tiling, const Cells& cells)
@@ -50,7 +65,7 @@ Region::Region(const Tiling& tiling, const Cells& cells)
   });
   for (const int64_t z : cells[0].first_look()) {
     for (const int64_t y : cells[1].first_look()) {
-      for (const int64_t x : cells[2].first_look()) StateOfWindow({z, y, x}).awaits_look = true;
+      for (const int64_t x : cells[2].first_look()) StateOfWindow({z, y, x}).due = Look::kFirst;
     }
   }
 }
@@ -85,9 +100,10 @@ std::optional<WindowTask> Region::Next() {
       scout_ = std::max(scout_, cursor_);
       for (; scout_ < end_ && (scout_ == cursor_ || looks_awaited_ > 0); ++scout_) {
         if (windows_[scout_].is_chosen) continue;
-        if (auto look = LookAround(AtRank(all_windows_, scout_))) return look;
+        if (auto look = LookAround(AtRank(all_windows_, scout_), Look::kFirst)) return look;
       }
       if (looks_awaited_ > 0) return std::nullopt;
+      if (auto look = LookAround(window, Look::kSecond)) return look;
     }
     const bool is_late = cursor_ < fresh_;
     fresh_ = std::max(fresh_, ++cursor_);
@@ -105,10 +121,16 @@ bool Region::IsNext(const Axes3& window) const {
   return cursor_ < end_ && cursor_ == RankIn(all_windows_, window) && IsDue(window);
 }
 
-void Region::ReportLook(const Axes3& window, const Search& search) {
+void Region::ReportLook(WindowTask& task, const Search& sure, const Search& possible) {
+  const bool is_first = std::exchange(task.look, Look::kNone) == Look::kFirst;
   --looks_awaited_;
-  Explore(BoundsFrom([&](int a) { return tiling_[a].Covered(window[a]); }),
-          {Margin(tiling_[0]), Margin(tiling_[1]), Margin(tiling_[2])}, search);
+  const Bounds voxels = BoundsFrom([&](int a) { return tiling_[a].Covered(task.window[a]); });
+  if (!possible(voxels)) return;
+  const Axes3 margin = {Margin(tiling_[0]), Margin(tiling_[1]), Margin(tiling_[2])};
+  Explore(voxels, margin, sure);
+  if (!is_first || !LeavesDoubt(voxels, margin, sure, possible)) return;
+  StateOfWindow(task.window).due = Look::kSecond;
+  if (!task.targets.empty()) task.look = TakeLook(task.window);
 }
 
 bool Region::Grow(const Search& search) {
@@ -147,8 +169,7 @@ bool Region::IsDue(const Axes3& window) const {
 
 // It also goes into cells outside the region, which then need not run it again if they join.
 WindowTask Region::FullTask(const Axes3& window) {
-  WindowTask task = {window, std::exchange(StateOfWindow(window).awaits_look, false)};
-  if (task.is_look) ++looks_awaited_;
+  WindowTask task = {window, TakeLook(window)};
   ForEachIn(CellsOf(window), [&](const Axes3& cell) {
     if (!Awaits(cell, window)) return;
     int32_t& added = StateOf(cell).added;
@@ -159,39 +180,53 @@ WindowTask Region::FullTask(const Axes3& window) {
   return task;
 }
 
-// One of the looks that are still to come and could choose `window`.
-std::optional<WindowTask> Region::LookAround(const Axes3& window) {
+Look Region::TakeLook(const Axes3& window) {
+  const Look look = std::exchange(StateOfWindow(window).due, Look::kNone);
+  if (look != Look::kNone) ++looks_awaited_;
+  return look;
+}
+
+// One such look that is still to come and could choose `window`.
+std::optional<WindowTask> Region::LookAround(const Axes3& window, Look look) {
   const Bounds near = BoundsFrom([&](int a) {
     const Range covered = tiling_[a].Covered(window[a]);
     const int64_t margin = Margin(tiling_[a]);
     return tiling_[a].Covering({covered.begin - margin, covered.end + margin});
   });
-  std::optional<WindowTask> look;
+  std::optional<WindowTask> task;
   AnyIn(near, [&](const Axes3& other) {
-    if (!std::exchange(StateOfWindow(other).awaits_look, false)) return false;
-    ++looks_awaited_;
-    look = WindowTask{other, /*is_look=*/true};
-    return true;
+    if (StateOfWindow(other).due == look) task = WindowTask{other, TakeLook(other)};
+    return task.has_value();
   });
-  return look;
+  return task;
 }
 
 // Adds to the region all within `margin` of the foreground among `voxels`.
 void Region::Explore(const Bounds& voxels, const Axes3& margin, const Search& search) {
-  std::array<std::vector<Zone>, 3> zones;
-  for (int a = 0; a < 3; ++a) zones[a] = ZonesOf(cells_[a], voxels[a], margin[a]);
-  ForEachIn(BoundsFrom([&](int a) {
-              return Range{0, std::ssize(zones[a])};
-            }),
-            [&](const Axes3& i) {
-              const Bounds near = BoundsFrom([&](int a) { return zones[a][i[a]].cells; });
-              if (!AnyIn(near, [&](const Axes3& cell) { return !Holds(cell); })) return;
-              if (!search(BoundsFrom([&](int a) { return zones[a][i[a]].elements; }))) return;
-              ForEachIn(near, [&](const Axes3& cell) {
-                if (!Holds(cell))
-                  ForEachIn(WindowsOf(cell), [&](const Axes3& window) { Choose(window); });
-              });
-            });
+  ForEachZone(cells_, voxels, margin, [&](const Bounds& zone, const Bounds& near) {
+    if (!AnyIn(near, [&](const Axes3& cell) { return !Holds(cell); }) || !search(zone)) return;
+    ForEachIn(near, [&](const Axes3& cell) {
+      if (!Holds(cell)) ForEachIn(WindowsOf(cell), [&](const Axes3& window) { Choose(window); });
+    });
+  });
+}
+
+// Whether what is possible reaches a cell that what is sure does not. It ignores the region so far,
+// which depends on the order of the looks.
+bool Region::LeavesDoubt(const Bounds& voxels, const Axes3& margin, const Search& sure,
+                         const Search& possible) const {
+  const Bounds around = BoundsFrom([&](int a) {
+    return cells_[a].Touching({voxels[a].begin - margin[a], voxels[a].end + margin[a]});
+  });
+  const auto reached_by = [&](const Search& search) {
+    std::vector<bool> reached(CountIn(around));
+    ForEachZone(cells_, voxels, margin, [&](const Bounds& zone, const Bounds& near) {
+      if (!search(zone)) return;
+      ForEachIn(near, [&](const Axes3& cell) { reached[RankIn(around, cell)] = true; });
+    });
+    return reached;
+  };
+  return reached_by(sure) != reached_by(possible);
 }
 
 void Region::Choose(const Axes3& window) {

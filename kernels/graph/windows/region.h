@@ -1,9 +1,13 @@
 // The part of one volume that gets every pass under skip_background, and which window to run next.
 // It only keeps the books: its caller runs the networks, and reports where they find anything.
 //
-// A window is chosen when something is found in one of its cells. The region is the cells whose
-// windows are all chosen. Sums depend on the order of their terms, so a cell takes its windows in
-// their usual order only. Where the region grows, a window may therefore have to run again.
+// A window is chosen when something is found in one of its cells. One pass has stray finds, each of
+// which would choose eight windows or more. So what a first look is not sure of is left to a second
+// look, which is the mean of that window's flips.
+//
+// The region is the cells whose windows are all chosen. Sums depend on the order of their terms, so
+// a cell takes its windows in their usual order only. Where the region grows, a window may
+// therefore have to run again.
 #pragma once
 
 #include <cstdint>
@@ -16,13 +20,15 @@
 
 namespace cuboid {
 
+enum class Look : uint8_t { kNone, kFirst, kSecond };
+
 struct WindowTask {
   Axes3 window = {0, 0, 0};
-  // Whether to search the scores of its first pass.
-  bool is_look = false;
+  // What it must report.
+  Look look = Look::kNone;
   // Whether it was skipped or run before.
   bool is_late = false;
-  // The voxels that it is to be blended into. With none, it ends after its first pass.
+  // The voxels that it is to be blended into. With none, it ends with its look.
   std::vector<Bounds> targets;
   // Those among them that it is the first window of.
   std::vector<Bounds> to_clear;
@@ -47,7 +53,9 @@ class Region {
   std::optional<WindowTask> Next();
   // Whether Next would now give this window, in full.
   bool IsNext(const Axes3& window) const;
-  void ReportLook(const Axes3& window, const Search& search);
+  // Ends the task's look, and adds what is sure to the region. If a first look finds more that is
+  // possible, a second becomes due, which a task that runs in full takes itself.
+  void ReportLook(WindowTask& task, const Search& sure, const Search& possible);
   // Once every task is blended: searches the faces of a finished cell where they end the region,
   // and grows it there. Returns false if no cell is left to search.
   bool Grow(const Search& search);
@@ -59,7 +67,7 @@ class Region {
  private:
   struct WindowState {
     bool is_chosen = false;
-    bool awaits_look = false;
+    Look due = Look::kNone;
   };
   // Both count its windows.
   struct CellState {
@@ -78,8 +86,11 @@ class Region {
   bool Awaits(const Axes3& cell, const Axes3& window) const;
   bool IsDue(const Axes3& window) const;
   WindowTask FullTask(const Axes3& window);
-  std::optional<WindowTask> LookAround(const Axes3& window);
+  Look TakeLook(const Axes3& window);
+  std::optional<WindowTask> LookAround(const Axes3& window, Look look);
   void Explore(const Bounds& voxels, const Axes3& margin, const Search& search);
+  bool LeavesDoubt(const Bounds& voxels, const Axes3& margin, const Search& sure,
+                   const Search& possible) const;
   void Choose(const Axes3& window);
 
   const Tiling& tiling_;

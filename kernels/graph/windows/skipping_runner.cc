@@ -29,10 +29,13 @@ class SkippingRunner final : public SubgraphRunner {
         searching_(label),
         blending_(label),
         channels_(kernel.output().shape[4]),
-        in_look_(windows_.options().skip_background.value(), channels_, kFirstLookProbability),
-        at_edge_(windows_.options().skip_background.value(), channels_, kGrowthProbability),
+        flips_(std::ssize(windows_.flips())),
+        possible_(TestFor(kLookProbability)),
+        sure_(TestFor(kSureProbability)),
+        in_mean_(TestFor(kLookProbability, flips_)),
+        at_edge_(TestFor(kGrowthProbability)),
         blender_(windows_.machine(), windows_.tiling(), windows_.options(), channels_,
-                 std::ssize(windows_.networks()), std::ssize(windows_.flips()), kernel.reach()),
+                 std::ssize(windows_.networks()), flips_, kernel.reach()),
         sums_(kernel.SumsRing(kernel.reach())),
         sums_memory_(sums_.capacity * sums_.plane_bytes),
         weights_(windows_, bindings) {
@@ -59,6 +62,10 @@ class SkippingRunner final : public SubgraphRunner {
   }
 
  private:
+  ForegroundTest TestFor(float probability, int64_t passes = 1) const {
+    return {windows_.options().skip_background.value(), channels_, probability, passes};
+  }
+
   void BeginSlab(int64_t plane) {
     const int64_t depth = kernel_.output().shape[1];
     slab_begin_ = plane;
@@ -68,10 +75,12 @@ class SkippingRunner final : public SubgraphRunner {
     region_->MoveTo(cells, kernel_.LayersNeededBy(cells));
   }
 
-  bool HasUnstartedPass() const {
-    return !tasks_.empty() &&
-           started_ < (tasks_.back().targets.empty() ? 1 : windows_.passes_per_window());
+  int64_t PassesOf(const WindowTask& task) const {
+    if (!task.targets.empty()) return windows_.passes_per_window();
+    return task.look == Look::kSecond ? flips_ : 1;
   }
+
+  bool HasUnstartedPass() const { return !tasks_.empty() && started_ < PassesOf(tasks_.back()); }
 
   // Returns false if the region has nothing to run.
   bool StartRound() {
@@ -101,23 +110,33 @@ class SkippingRunner final : public SubgraphRunner {
   void UsePass(const Team& team, size_t lane) {
     WindowTask& task = tasks_[task_of_lane_[lane]];
     const int64_t index = round_->pass(lane).index;
-    if (task.is_look && index == 0) {
-      SearchLook(team, task.window, round_->scores(lane));
-      // A look that has chosen its own window is that window's first pass.
-      if (task.targets.empty() && lane + 1 == round_->size() && region_->IsNext(task.window)) {
-        task = region_->Next().value();
-      }
+    const bool completes_sum = AddToSum(team, lane);
+    const bool ends_look =
+        task.look == Look::kFirst || (task.look == Look::kSecond && index + 1 == flips_);
+    if (ends_look) SearchLook(team, task);
+    int64_t new_passes = 1;
+    // A look that has chosen its own window is the start of that window's passes.
+    if (ends_look && task.targets.empty() && lane + 1 == round_->size() &&
+        region_->IsNext(task.window)) {
+      task = region_->Next().value();
+      progress_.saved += index;
+      new_passes += index;
     }
     if (task.targets.empty() || task.is_late) {
-      --progress_.saved;
+      progress_.saved -= new_passes;
     } else {
-      ++progress_.done;
+      progress_.done += new_passes;
     }
-    if (task.targets.empty()) return;
+    if (completes_sum) Blend(team, task, index / windows_.passes_per_sum());
+  }
 
+  bool AddToSum(const Team& team, size_t lane) {
     const TimedStep timed(bindings_.profile, blending_);
-    if (!round_->AddToSum(team, lane)) return;
-    const int64_t network = index / windows_.passes_per_sum();
+    return round_->AddToSum(team, lane);
+  }
+
+  void Blend(const Team& team, const WindowTask& task, int64_t network) {
+    const TimedStep timed(bindings_.profile, blending_);
     if (network == 0) {
       for (const Bounds& voxels : task.to_clear) blender_.Clear(team, sums_, voxels);
     }
@@ -126,21 +145,27 @@ class SkippingRunner final : public SubgraphRunner {
     }
   }
 
-  void SearchLook(const Team& team, const Axes3& window, const float* scores) {
+  // The round's sum has the look's passes.
+  void SearchLook(const Team& team, WindowTask& task) {
     const TimedStep timed(bindings_.profile, searching_);
     const Bounds whole = BoundsFrom([&](int a) {
       const AxisTiling& axis = windows_.tiling()[a];
-      return Range{axis.Start(window[a]), axis.Start(window[a]) + axis.window()};
+      return Range{axis.Start(task.window[a]), axis.Start(task.window[a]) + axis.window()};
     });
-    region_->ReportLook(window, [&](const Bounds& voxels) {
-      const Range xs = voxels[2];
-      std::atomic<bool> found = false;
-      ForEachRow(team, voxels[0], voxels[1], xs.size() * channels_, [&](int64_t z, int64_t y) {
-        const float* row = scores + RankIn(whole, {z, y, xs.begin}) * channels_;
-        if (!found && in_look_.FindsAny(row, xs.size())) found = true;
-      });
-      return found.load();
-    });
+    const auto search_for = [&](const ForegroundTest& test) -> Region::Search {
+      return [&](const Bounds& voxels) {
+        const Range xs = voxels[2];
+        std::atomic<bool> found = false;
+        ForEachRow(team, voxels[0], voxels[1], xs.size() * channels_, [&](int64_t z, int64_t y) {
+          const float* row = round_->sum() + RankIn(whole, {z, y, xs.begin}) * channels_;
+          if (!found && test.FindsAny(row, xs.size())) found = true;
+        });
+        return found.load();
+      };
+    };
+    const bool is_final = task.look == Look::kSecond || flips_ == 1;
+    region_->ReportLook(task, search_for(is_final ? in_mean_ : sure_),
+                        search_for(is_final ? in_mean_ : possible_));
   }
 
   bool Grow() {
@@ -169,7 +194,7 @@ class SkippingRunner final : public SubgraphRunner {
         const Range xs = cells[2].Elements(cell[2]);
         float* scores = output.at<float>(plane) + y * row_floats + xs.begin * channels_;
         if (!region_->Holds(cell)) {
-          in_look_.FillWithBackground(scores, xs.size());
+          possible_.FillWithBackground(scores, xs.size());
         } else if (!blender_.AverageRow(sums_, z, y, xs, scores)) {
           are_finite = false;
         }
@@ -186,7 +211,11 @@ class SkippingRunner final : public SubgraphRunner {
   NodeLabel searching_;
   NodeLabel blending_;
   int64_t channels_;
-  ForegroundTest in_look_;
+  int64_t flips_;
+  // For one pass, and for the sum of a window's flips.
+  ForegroundTest possible_;
+  ForegroundTest sure_;
+  ForegroundTest in_mean_;
   ForegroundTest at_edge_;
   Blender blender_;
   // Each entry of the batch starts again at plane 0 of this.

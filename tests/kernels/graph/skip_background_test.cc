@@ -62,7 +62,8 @@ class Scan {
   // A seed, and a trail from it that turns a few times. With `onwards` it never returns in depth.
   void AddTrail(Random& random, int64_t entry, bool onwards) {
     Axes3 at = AtRank(bounds_, Between(random, 0, CountIn(bounds_) - 1));
-    At(entry, kSeed, at) = 1;
+    // A faint one takes a second look.
+    At(entry, kSeed, at) = Between(random, 0, 1) == 0 ? 1 : 0.3F;
     for (int64_t turns = Between(random, 0, 3); turns > 0; --turns) {
       const Axes3 step = {Between(random, onwards ? 0 : -1, 1), Between(random, -1, 1),
                           Between(random, -1, 1)};
@@ -213,6 +214,31 @@ TEST(SkipBackground, GoesByTheProbabilityOfWhatIsWanted) {
   EXPECT_FALSE(finds({.rule = kArgMax, .are_probabilities = true}, {0.99, 0.01}));
   EXPECT_TRUE(finds({kThreshold, 0.5, std::nullopt, true}, {0.03}));
   EXPECT_FALSE(finds({kThreshold, 0.5, std::nullopt, true}, {0.01}));
+}
+
+TEST(SkipBackground, JudgesASumOfPassesByItsMean) {
+  using enum Foreground::Rule;
+  Random random(5);
+  for (const Foreground& foreground :
+       {Foreground{kArgMax}, Foreground{kThreshold, 1}, Foreground{kArgMax, 0, std::nullopt, true},
+        Foreground{kThreshold, 0.5, std::nullopt, true}}) {
+    const ForegroundTest of_one(foreground, 3, 0.2F);
+    const ForegroundTest of_eight(foreground, 3, 0.2F, 8);
+    int found = 0;
+    for (int trial = 0; trial < 300; ++trial) {
+      std::array<float, 3> mean = {};
+      std::array<float, 3> sum = {};
+      for (size_t c = 0; c < 3; ++c) {
+        const auto logit = static_cast<float>(Between(random, -40, 10)) / 10;
+        mean[c] = foreground.are_probabilities ? std::exp(logit - 1) : logit;
+        sum[c] = 8 * mean[c];
+      }
+      found += of_one.FindsAny(mean.data(), 1) ? 1 : 0;
+      EXPECT_EQ(of_eight.FindsAny(sum.data(), 1), of_one.FindsAny(mean.data(), 1));
+    }
+    EXPECT_GT(found, 10);
+    EXPECT_LT(found, 290);
+  }
 }
 
 }  // namespace

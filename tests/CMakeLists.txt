@@ -34,7 +34,7 @@ endif()
 cuboid_test(stencil_test SOURCES kernels/ops/stencil_test.cc kernels/ops/int16_test.cc
   kernels/graph/graph_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(winograd_test SOURCES kernels/ops/winograd_test.cc kernels/graph/upsampling_test.cc
-  LIBRARIES cuboid_test_support)
+  kernels/graph/tallies_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(generic_test SOURCES kernels/ops/generic_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(long_work_test SOURCES kernels/ops/long_work_test.cc LIBRARIES cuboid_test_support)
 cuboid_test(rearrange_test SOURCES kernels/rearrange/*.cc LIBRARIES cuboid_test_support)

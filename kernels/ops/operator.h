@@ -66,6 +66,14 @@ struct EpilogueOf {
 // An operand's planes; for a per-channel operand, plane n is the row for batch entry n.
 using EpiloguePlanes = EpilogueOf<Planes>;
 
+// Where an operator can leave the moments of its results, as it stores them. The tallies are
+// [N, D, count, 2, C] in FP64, and each has the sums and the sums of squares of some voxels. Only
+// every `plane_step`th plane of a batch entry is written.
+struct TallyLayout {
+  int64_t count = 0;
+  int64_t plane_step = 1;
+};
+
 struct RunArguments {
   Team team;
   std::span<const Planes> inputs;
@@ -76,6 +84,8 @@ struct RunArguments {
   std::byte* scratch = nullptr;
   const std::byte* packed_weights = nullptr;
   EpiloguePlanes epilogue;
+  // Only if it has a TallyLayout, and its epilogue no activation.
+  std::optional<Planes> tallies;
   // Whether the output will leave the caches before anything reads it.
   bool output_is_cold = false;
   // Null, or what the caller wants next. This run's operands are then in the cache already.
@@ -149,6 +159,8 @@ class Operator : public SlabProducer {
 
   // Whether Run honours Planes::voxel_stride, in its inputs and its output.
   virtual bool TakesVoxelStrides() const { return false; }
+
+  virtual std::optional<TallyLayout> tally_layout() const { return std::nullopt; }
 
   virtual std::optional<Packing> packing() const { return std::nullopt; }
   virtual void Pack(const Team& /*team*/, const std::byte* /*weights*/,

@@ -1,6 +1,7 @@
 #include <bitset>
 
 #include "kernels/simd/panel.h"
+#include "kernels/simd/running_moments.h"
 #include "kernels/simd/winograd_transforms.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -100,7 +101,8 @@ HWY_NOINLINE void SumPoint(const Panel& panel, const Tile& tile, Offsets first,
 // Returns whether the results are finite, which one vector tells for all channels.
 template <int kVectors>
 HWY_NOINLINE bool FinishPlane(const Panel& panel, const Tile& tile, const Mixture& mixture,
-                              const PointSums<kVectors>* points, const OutputPlane& plane) {
+                              const PointSums<kVectors>* points, const OutputPlane& plane,
+                              RunningMoments* moments) {
   constexpr int kVoxels = TileVoxels(kVectors);
   PointSums<kVectors> sum;
   Clear(sum);
@@ -113,6 +115,7 @@ HWY_NOINLINE bool FinishPlane(const Panel& panel, const Tile& tile, const Mixtur
   Vector poison = Zeros();
   CUBOID_UNROLL for (int m = 0; m < kVoxels; ++m) poison += sum[m][0];
   FinishTile(panel, tile, plane, sum);
+  if (moments) moments->Add(sum, tile.count);
   return !IsPoisoned(poison * Zeros());
 }
 
@@ -128,6 +131,7 @@ HWY_INLINE bool ConvolveTile(const Panel& panel, const Tile& tile, const DepthTi
   }
   PointSums<kVectors> points[kMaxDepthPoints];
   std::bitset<kMaxDepthPoints> summed;
+  RunningMoments moments;
   // The inner planes need the fewest points.
   for (const int d : {1, 0, 2, 3}) {
     if (d >= depth.plane_count) continue;
@@ -137,10 +141,12 @@ HWY_INLINE bool ConvolveTile(const Panel& panel, const Tile& tile, const DepthTi
       sum_point(panel, tile, {p * depth.input_step, p * depth.tap_step * panel.tap_floats},
                 points[p]);
     }
-    if (!FinishPlane<kVectors>(panel, tile, depth.mixtures[d], points, depth.planes[d])) {
+    if (!FinishPlane<kVectors>(panel, tile, depth.mixtures[d], points, depth.planes[d],
+                               depth.moments.sums ? &moments : nullptr)) {
       return false;
     }
   }
+  moments.AddTo(depth.moments, panel.channels);
   return true;
 }
 

@@ -41,14 +41,19 @@ struct Sums {
   int64_t voxels_ahead = 0;
 };
 
+// Each channel's sum and sum of squares over some voxels.
+struct Moments {
+  double* sums = nullptr;
+  double* squares = nullptr;
+};
+
 struct PointwiseKernels {
   int lanes;
 
   void (*finish)(const OutputPlane& plane, const Sums& sums);
 
-  // Adds each channel's sum and sum of squares over `count` voxels to `sums` and `squares`.
-  void (*add_moments)(Voxels<const float> input, int64_t count, int64_t channels, double* sums,
-                      double* squares);
+  void (*add_moments)(Voxels<const float> input, int64_t count, int64_t channels,
+                      const Moments& moments);
 
   // The first largest channel of each voxel, or its first NaN.
   void (*argmax)(Voxels<const float> input, int64_t count, int64_t channels, uint16_t* indices);

@@ -3,6 +3,7 @@
 
 #include "kernels/simd/activation_math.h"
 #include "kernels/simd/finish.h"
+#include "kernels/simd/running_moments.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cuboid::HWY_NAMESPACE {
@@ -100,36 +101,25 @@ bool IsFlat(const OutputPlane& plane, const Sums& sums) {
          (!plane.late_residual.data || plane.late_residual.stride == channels);
 }
 
-void AddMoments(Voxels<const float> input, int64_t count, int64_t channels, double* sums,
-                double* squares) {
-  // Short runs, summed about their first voxel, lose nothing to a large mean.
+void AddMoments(Voxels<const float> input, int64_t count, int64_t channels,
+                const Moments& moments) {
   constexpr int64_t kRun = 128;
+  constexpr int kTogether = 4;
   for (int64_t first = 0; first < count; first += kRun) {
     const int64_t run = std::min(kRun, count - first);
     for (int64_t channel = 0; channel < channels; channel += kLanes) {
       const int64_t lanes = std::min<int64_t>(kLanes, channels - channel);
       const float* from = input.data + first * input.stride + channel;
-      const Vector pivot = LoadFirst(from, lanes);
-      Vector sum[2] = {Zeros(), Zeros()};
-      Vector square[2] = {Zeros(), Zeros()};
-      for (int64_t i = 0; i < run; i += 2) {
-        CUBOID_UNROLL for (int j = 0; j < 2; ++j) {
-          if (i + j == run) break;
-          Prefetch<2>(from, (i + j + kRun) * input.stride);
-          const Vector x = LoadFirst(from + (i + j) * input.stride, lanes) - pivot;
-          sum[j] += x;
-          square[j] = hn::MulAdd(x, x, square[j]);
+      RunningMoments running;
+      for (int64_t i = 0; i < run; i += kTogether) {
+        Vector values[kTogether][1];
+        CUBOID_UNROLL for (int m = 0; m < kTogether; ++m) {
+          Prefetch<2>(from, (i + m + kRun) * input.stride);
+          values[m][0] = LoadFirst(from + std::min(i + m, run - 1) * input.stride, lanes);
         }
+        running.Add(values, std::min<int64_t>(kTogether, run - i));
       }
-      float totals[2][kLanes];
-      StoreVector(sum[0] + sum[1], totals[0]);
-      StoreVector(square[0] + square[1], totals[1]);
-      for (int64_t lane = 0; lane < lanes; ++lane) {
-        const double centre = from[lane];
-        const double whole = centre * static_cast<double>(run) + totals[0][lane];
-        sums[channel + lane] += whole;
-        squares[channel + lane] += totals[1][lane] + centre * (whole + totals[0][lane]);
-      }
+      running.AddTo(moments, {channel, channel + lanes});
     }
   }
 }

@@ -68,6 +68,8 @@ struct DepthTile {
   int64_t tap_step;
   const OutputPlane* planes;
   int64_t plane_count;
+  // Unless they are null, the outputs are added to these. There must then be no activation.
+  Moments moments;
 };
 
 // Voxels from anywhere, each with `length` inputs in a row.

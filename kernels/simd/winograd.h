@@ -115,6 +115,8 @@ struct TileTarget {
   int64_t first_column;
   int64_t column_step;
   Range columns;
+  // Unless they are null, the outputs are added to these. There must then be no activation.
+  Moments moments;
 };
 
 // With wide vectors, a last panel that would be partly empty takes two inputs at once instead, so

@@ -1,5 +1,6 @@
 // Winograd's output transform: in place along the depth and the height, and then along the width
 // into registers, where each row of the tile gets its epilogue.
+#include "kernels/simd/running_moments.h"
 #include "kernels/simd/tile_epilogue.h"
 #include "kernels/simd/winograd_stages.h"
 
@@ -22,11 +23,28 @@ struct OutputInPlace {
   }
 };
 
+// Moves the columns that are in the output to the front. The others become copies of the first.
+template <int kColumns, int kVectors>
+HWY_INLINE void KeepColumns(Range columns, int64_t (&voxels)[kColumns],
+                            Vector (&sum)[kColumns][kVectors]) {
+  const auto copy = [&](int from, int to) HWY_ATTR {
+    voxels[to] = voxels[from];
+    CUBOID_UNROLL for (int v = 0; v < kVectors; ++v) sum[to][v] = sum[from][v];
+  };
+  CUBOID_UNROLL for (int w = 1; w < kColumns; ++w) {
+    if (columns.begin > 0) copy(w, w - 1);
+  }
+  CUBOID_UNROLL for (int w = 1; w < kColumns; ++w) {
+    if (w >= columns.size()) copy(0, w);
+  }
+}
+
 // The rows of one slice, for kVectors vectors of channels. Returns whether the results are finite.
 template <TileAxis kAxis, int kVectors>
 struct FinishRows {
   static bool Run(const float* points, int64_t vector_stride, Range channels,
-                  const TileTarget& target, std::span<const TileTarget::Row> rows) {
+                  const TileTarget& target, std::span<const TileTarget::Row> rows,
+                  RunningMoments& moments) {
     constexpr int kColumns = kOutputs<kAxis>;
     Vector poison = Zeros();
     for (size_t h = 0; h < rows.size(); ++h, points += int64_t{kPoints<kAxis>} * kLanes) {
@@ -47,12 +65,14 @@ struct FinishRows {
       CUBOID_UNROLL for (int w = 0; w < kColumns; ++w) {
         voxels[w] = row.first_voxel + target.first_column + w * target.column_step;
       }
-      if (target.columns.size() == kColumns && FinishesInRegisters(*row.plane)) {
-        FinishInRegisters(*row.plane, voxels, channels, sum);
-      } else {
-        if (target.columns.begin > 0) voxels[0] = -1;
-        FinishInMemory(*row.plane, voxels, target.columns.end, channels, sum);
+      const int64_t count = target.columns.size();
+      if (count < kColumns) KeepColumns(target.columns, voxels, sum);
+      if (!FinishesInRegisters(*row.plane)) {
+        FinishInMemory(*row.plane, voxels, count, channels, sum);
+        continue;
       }
+      FinishInRegisters(*row.plane, voxels, channels, sum);
+      if (target.moments.sums) moments.Add(sum, count);
     }
     return !IsPoisoned(poison);
   }
@@ -85,13 +105,16 @@ bool TransformOutput(const TileLayout& layout, float* points, int64_t vector_str
     for (int64_t v = 0; v < vectors && layout.depth > 1; ++v) {
       along_depth(layout.height * layout.width, slices.offsets, points + v * vector_stride);
     }
+    RunningMoments moments;
     for (size_t d = 0; d < depth; ++d) {
       float* slice = points + slices.offsets[d];
       for (int64_t v = 0; v < vectors && layout.height > 1; ++v) {
         along_height(layout.width, row_offsets, slice + v * vector_stride);
       }
-      is_finite &= finish(slice, vector_stride, pair, target, {&target.rows[d * height], height});
+      is_finite &=
+          finish(slice, vector_stride, pair, target, {&target.rows[d * height], height}, moments);
     }
+    moments.AddTo(target.moments, pair);
   }
   return is_finite;
 }

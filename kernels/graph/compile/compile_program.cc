@@ -124,6 +124,7 @@ class Compiler {
     for (Action& action : program.actions) {
       if (action.op) action.label.algorithm = action.op->algorithm();
     }
+    TallyMomentsInStores(program);
     ScheduleSteps(program, target_.machine, graph_.team(), slab_bytes);
     PlaceStores(program);
     CountMemory(program, target_.threads);

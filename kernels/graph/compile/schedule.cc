@@ -44,10 +44,12 @@ class RingSizer {
       : program_(program),
         order_(program),
         readers_(program.stores.size()),
-        unfinished_writers_(program.stores.size()) {
+        unfinished_writers_(program.stores.size()),
+        is_read_early_(program.stores.size()) {
     for (int index = 0; index < std::ssize(program.actions); ++index) {
       const Action& action = program.actions[index];
       if (action.kind != Action::Kind::kSend) ++unfinished_writers_[action.output.store];
+      if (action.tallies) ++unfinished_writers_[action.tallies->store];
       for (const StepOrder::Read& read : order_.reads(index)) {
         readers_[read.operand->store].push_back(&read);
       }
@@ -61,13 +63,17 @@ class RingSizer {
       Require(step_ < 2 * kMaxSteps, "the work takes too many steps to plan; send a smaller batch");
       const auto [index, planes] = order_.current();
       const Action& action = program_.actions[index];
-      if (action.kind != Action::Kind::kSend) NoteWrite(action, planes);
+      if (action.kind != Action::Kind::kSend) NoteWrite(action, action.output.store, planes);
+      if (action.tallies) NoteWrite(action, action.tallies->store, planes);
       order_.Advance();
       for (const StepOrder::Read& read : order_.reads(index)) NoteRead(read.operand->store);
     }
   }
 
-  size_t reader_count(size_t store) const { return readers_[store].size(); }
+  // Of several readers, one that starts before the store is full usually keeps up with its writer.
+  bool IsFollowedClosely(size_t store) const {
+    return readers_[store].size() > 1 && is_read_early_[store];
+  }
 
  private:
   static int64_t MarkGranule(const Store& store) { return store.planes() / kMarksPerStore + 1; }
@@ -86,11 +92,11 @@ class RingSizer {
     return first;
   }
 
-  void NoteWrite(const Action& action, Range planes) {
-    Store& store = program_.stores[action.output.store];
+  void NoteWrite(const Action& action, int index, Range planes) {
+    Store& store = program_.stores[index];
     Touch(store);
     const int64_t written_end = action.subgraph ? action.subgraph->WrittenEnd(planes) : planes.end;
-    Range held = {std::min(planes.begin, FirstNeededPlane(action.output.store)), written_end};
+    Range held = {std::min(planes.begin, FirstNeededPlane(index)), written_end};
     if (action.kind == Action::Kind::kReceive && program_.transfers.inputs != Transfer::kWhole) {
       store.lifetime.begin = 0;
       store.written = {{0, store.planes()}};
@@ -99,13 +105,14 @@ class RingSizer {
                  : Range{0, store.planes()};
     }
     Mark(store.written, std::min(RoundUp(written_end, MarkGranule(store)), store.planes()));
-    if (planes.end == action.planes) --unfinished_writers_[action.output.store];
+    if (planes.end == action.planes) --unfinished_writers_[index];
     store.capacity = std::max(store.capacity, std::min(held.size(), store.planes()));
   }
 
   void NoteRead(int index) {
     Store& store = program_.stores[index];
     Touch(store);
+    if (unfinished_writers_[index] > 0) is_read_early_[index] = true;
     if (store.kind != Store::Kind::kArena || unfinished_writers_[index] > 0) return;
     Mark(store.released, FirstNeededPlane(index) / MarkGranule(store) * MarkGranule(store));
   }
@@ -114,6 +121,7 @@ class RingSizer {
   StepOrder order_;
   std::vector<std::vector<const StepOrder::Read*>> readers_;
   std::vector<int> unfinished_writers_;
+  std::vector<bool> is_read_early_;
   int64_t step_ = 0;
 };
 
@@ -126,8 +134,7 @@ void ScheduleSteps(Program& program, const Machine& machine, const Team& team, i
   for (size_t i = 0; i < program.stores.size(); ++i) {
     Store& store = program.stores[i];
     if (store.kind != Store::Kind::kArena) store.capacity = store.planes();
-    // Of several readers, one usually follows the writer closely.
-    store.is_cold = store.bytes() > machine.l3_bytes / 2 && sizer.reader_count(i) == 1;
+    store.is_cold = store.bytes() > machine.l3_bytes / 2 && !sizer.IsFollowedClosely(i);
   }
 }
 

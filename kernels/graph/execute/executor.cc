@@ -144,6 +144,7 @@ class ProgramExecution : public Execution {
         .packed_weights = packed ? packed->data() : nullptr,
         .epilogue =
             action.epilogue.Map([&](const Operand& value, bool) { return PlanesOf(value); }),
+        .tallies = action.tallies ? std::optional(PlanesOf(*action.tallies)) : std::nullopt,
         .output_is_cold = program_.stores[action.output.store].is_cold,
         .portion = portion_,
         .portions = portions_,

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kernels/graph/describe/graph.h"
@@ -66,8 +67,9 @@ struct Action {
   std::shared_ptr<const SubgraphKernel> subgraph;
   std::vector<Operand> inputs;
   EpilogueOf<Operand> epilogue;
-  Operand output;           // Not for kSend.
-  int64_t slab_planes = 1;  // From ScheduleSteps. Its operator may round it.
+  Operand output;                  // Not for kSend.
+  std::optional<Operand> tallies;  // A second output. See TallyLayout.
+  int64_t slab_planes = 1;         // From ScheduleSteps. Its operator may round it.
   NodeLabel label;
   double flops = 0;
 

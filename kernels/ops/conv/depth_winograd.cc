@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <vector>
 
 #include "kernels/base/text.h"
@@ -98,6 +99,7 @@ class DepthWinograd : public StencilOperator {
         panels_(panels),
         direct_(PlanDirect(machine, problem)),
         kernels_(KernelsFor<DepthTileKernels>(machine.isa)),
+        pointwise_(KernelsFor<PointwiseKernels>(machine.isa)),
         interpolation_(Interpolate(kDepthOutputs, problem.geometry.axes[0].taps,
                                    problem.geometry.axes[0].stride)),
         to_points_(MixturesOf(interpolation_.from_inputs)),
@@ -143,6 +145,15 @@ class DepthWinograd : public StencilOperator {
     direct_->Pack(team, weights, packed + direct_offset_);
   }
 
+  std::optional<TallyLayout> tally_layout() const override {
+    const BlockGrid grid = GridFor(problem_.inputs);
+    return TallyLayout{grid.rows * grid.columns, kDepthOutputs};
+  }
+
+  void Run(const RunArguments& arguments) const override {
+    RunBlocks(arguments, GridFor(problem_.inputs));
+  }
+
   // The block of a tile's first plane does them all, a band of rows at a time.
   void RunBlock(const RunArguments& arguments, const StencilBlock& block) const override {
     if (block.plane % problem_.geometry.axes[0].output % kDepthOutputs != 0) return;
@@ -150,6 +161,9 @@ class DepthWinograd : public StencilOperator {
     const std::array inputs = {Planes{points, 1, 0, problem_.inputs}, arguments.inputs[0]};
     RunArguments transformed = arguments;
     transformed.inputs = inputs;
+    if (arguments.tallies) {
+      ClearedMoments(*arguments.tallies, block.plane, block.index, problem_.outputs);
+    }
     const int64_t bands = CeilDiv(block.rows.size(), band_rows_);
     for (int64_t index = 0; index < bands; ++index) {
       const Range part = EvenPart(block.rows.size(), bands, index);
@@ -159,9 +173,28 @@ class DepthWinograd : public StencilOperator {
       TransformInput(arguments.inputs[0], band, reinterpret_cast<float*>(points));
       StencilOperator::RunBlock(transformed, band);
     }
+    if (arguments.tallies && std::isnan(*TallyOf(arguments, block).sums)) Retally(arguments, block);
   }
 
  private:
+  Moments TallyOf(const RunArguments& arguments, const StencilBlock& block) const {
+    if (!arguments.tallies) return {};
+    return MomentsOf(*arguments.tallies, block.plane, block.index, problem_.outputs);
+  }
+
+  // From the stored results, since some were computed directly.
+  void Retally(const RunArguments& arguments, const StencilBlock& block) const {
+    const Moments tally =
+        ClearedMoments(arguments.tallies.value(), block.plane, block.index, problem_.outputs);
+    for (int64_t d = 0; d < PlanesOfTile(block.plane); ++d) {
+      for (int64_t y = block.rows.begin; y < block.rows.end; ++y) {
+        const int64_t first = y * output().shape[3] + block.columns.begin;
+        pointwise_.add_moments(VoxelsOf(arguments.output, block.plane + d, first),
+                               block.columns.size(), problem_.outputs, tally);
+      }
+    }
+  }
+
   int64_t PlanesOfTile(int64_t plane) const {
     const int64_t depth = problem_.geometry.axes[0].output;
     return std::min(kDepthOutputs, depth - plane % depth);
@@ -192,8 +225,9 @@ class DepthWinograd : public StencilOperator {
   void RunRegion(const RunArguments& arguments, const StencilBlock& block,
                  const StencilRegion& region, int64_t input_offset) const override {
     std::array<OutputPlane, kDepthOutputs> planes;
-    const DepthTile tile = {to_planes_.data(), point_floats_, geometry().taps(), planes.data(),
-                            PlanesOfTile(block.plane)};
+    const DepthTile tile = {to_planes_.data(),         point_floats_,
+                            geometry().taps(),         planes.data(),
+                            PlanesOfTile(block.plane), TallyOf(arguments, block)};
     for (int64_t d = 0; d < tile.plane_count; ++d) {
       planes[d] = OutputPlaneOf(arguments, output().shape, block.plane + d);
     }
@@ -204,6 +238,7 @@ class DepthWinograd : public StencilOperator {
       panel += run.count;
       if (!kernels_.convolve(region, arguments.inputs[0].at<const float>(0) + input_offset,
                              problem_.inputs, run, tile)) {
+        if (tile.moments.sums) *tile.moments.sums = std::numeric_limits<double>::quiet_NaN();
         return ComputeDirectly(arguments, block);
       }
     }
@@ -224,6 +259,7 @@ class DepthWinograd : public StencilOperator {
   Panels panels_;
   std::shared_ptr<const StencilOperator> direct_;
   const DepthTileKernels& kernels_;
+  const PointwiseKernels& pointwise_;
   Interpolation interpolation_;
   std::vector<Mixture> to_points_;
   std::vector<Mixture> to_planes_;

@@ -52,6 +52,17 @@ class WinogradConv : public Operator {
 
   bool TakesVoxelStrides() const override { return true; }
 
+  // One for each tile, in the first plane of its layer. A small tile's would be as large as itself.
+  std::optional<TallyLayout> tally_layout() const override {
+    constexpr int64_t kLeastVoxels = 8;
+    const int64_t depth = grid_.depth().outputs();
+    if (phases_ > 1 || grid_.depth().output_step() > 1 ||
+        depth * grid_.height().outputs() * grid_.width().outputs() < kLeastVoxels) {
+      return std::nullopt;
+    }
+    return TallyLayout{grid_.layer_tiles(), depth};
+  }
+
   int64_t SlabEnd(int64_t begin, int64_t wanted) const override {
     // Every slab reads the whole filter, so it should have the tiles to be worth that.
     const int64_t worthwhile = CeilDiv(kTeamBlockTiles, grid_.layer_tiles()) *
@@ -244,6 +255,12 @@ class WinogradConv : public Operator {
     });
   }
 
+  Moments ClearedTally(const RunArguments& arguments, const TileRow& row, int64_t tile) const {
+    if (!arguments.tallies) return {};
+    return ClearedMoments(*arguments.tallies, grid_.PlaneOf(row, 0),
+                          (row.first_tile + tile) % grid_.layer_tiles(), problem_.outputs);
+  }
+
   void TransformOutput(const RunArguments& arguments, const TileBlock& block, Range tiles,
                        int64_t phase, int thread) const {
     grid_.ForEachRow(tiles, PhaseAlongAxes(problem_.geometry, phase), [&](const TileRow& row) {
@@ -252,11 +269,14 @@ class WinogradConv : public Operator {
       for (int64_t tile = 0; tile < row.tiles; ++tile) {
         grid_.MoveToTile(row, tile, target);
         if (target.columns.empty()) continue;
+        target.moments = ClearedTally(arguments, row, tile);
         const bool is_finite =
             kernels_.transform_output(layout_, PointsOf(block, row.first_tile + tile),
                                       block.vector_stride, problem_.outputs, target);
         // A normalisation has spread one such value over the whole volume already.
-        if (!is_finite && !problem_.input_slope) ComputeDirectly(arguments, row, target, thread);
+        if (is_finite || problem_.input_slope) continue;
+        target.moments = ClearedTally(arguments, row, tile);
+        ComputeDirectly(arguments, row, target, thread);
       }
     });
     FinishStores(arguments);
@@ -276,6 +296,10 @@ class WinogradConv : public Operator {
         for (int64_t w = target.columns.begin; w < target.columns.end; w += together) {
           const int64_t x = target.first_column + w * target.column_step;
           spare_.Run(arguments, {plane, {y, y + 1}, {x, x + together}, 0, scratch});
+          if (!target.moments.sums) continue;
+          KernelsFor<PointwiseKernels>(machine_.isa)
+              .add_moments(VoxelsOf(arguments.output, plane, y * output().shape[3] + x), together,
+                           problem_.outputs, target.moments);
         }
       }
     }

@@ -1,5 +1,6 @@
 #include "kernels/ops/normalize/group_norm.h"
 
+#include <Eigen/Core>
 #include <cmath>
 
 #include "kernels/base/status.h"
@@ -12,10 +13,6 @@ namespace {
 int64_t PartsPerPlane(const Shape& volume) {
   constexpr int64_t kPartElements = int64_t{1} << 16;
   return std::clamp<int64_t>(VoxelsPerPlane(volume) * volume[4] / kPartElements, 1, 64);
-}
-
-TensorSpec MomentsSpec(const Shape& volume) {
-  return {DataType::kFp64, {volume[0], volume[1], PartsPerPlane(volume), 2, volume[4]}};
 }
 
 class MomentsKernel : public PlanewiseOperator {
@@ -31,16 +28,42 @@ class MomentsKernel : public PlanewiseOperator {
     ParallelFor(arguments.team, arguments.planes.size() * parts, [&](int64_t task, int) {
       const int64_t plane = arguments.planes.begin + task / parts;
       const Range voxels = EvenPart(voxels_, parts, task % parts);
-      double* sums = arguments.output.at<double>(plane) + task % parts * 2 * channels;
-      std::fill_n(sums, 2 * channels, 0.0);
       kernels_.add_moments(VoxelsOf(arguments.inputs[0], plane, voxels.begin), voxels.size(),
-                           channels, sums, sums + channels);
+                           channels,
+                           ClearedMoments(arguments.output, plane, task % parts, channels));
     });
   }
 
  private:
   int64_t voxels_;
   const PointwiseKernels& kernels_;
+};
+
+class TalliedMomentsKernel : public PlanewiseOperator {
+ public:
+  TalliedMomentsKernel(const Shape& volume, const TallyLayout& layout)
+      : PlanewiseOperator(MomentsSpec(volume)), layout_(layout) {}
+
+  std::string algorithm() const override { return "from tallies"; }
+
+  void Run(const RunArguments& arguments) const override {
+    const Shape& shape = output().shape;
+    const int64_t parts = shape[2];
+    const int64_t length = 2 * shape[4];
+    ParallelFor(arguments.team, arguments.planes.size() * parts, [&](int64_t task, int) {
+      const int64_t plane = arguments.planes.begin + task / parts;
+      double* total = ClearedMoments(arguments.output, plane, task % parts, shape[4]).sums;
+      if (plane % shape[1] % layout_.plane_step != 0) return;
+      const Range own = EvenPart(layout_.count, parts, task % parts);
+      const double* tallies = arguments.inputs[0].at<const double>(plane) + own.begin * length;
+      for (int64_t i = 0; i < own.size(); ++i, tallies += length) {
+        Eigen::ArrayXd::Map(total, length) += Eigen::ArrayXd::Map(tallies, length);
+      }
+    });
+  }
+
+ private:
+  TallyLayout layout_;
 };
 
 class FactorKernel : public Operator {
@@ -86,6 +109,14 @@ class FactorKernel : public Operator {
 };
 
 }  // namespace
+
+TensorSpec MomentsSpec(const Shape& volume) {
+  return {DataType::kFp64, {volume[0], volume[1], PartsPerPlane(volume), 2, volume[4]}};
+}
+
+OperatorPtr PlanMomentsFromTallies(const Shape& volume, const TallyLayout& layout) {
+  return std::make_shared<TalliedMomentsKernel>(volume, layout);
+}
 
 TensorSpec op::PlaneMoments::Output(Specs inputs) const {
   const TensorSpec& volume = inputs[0];

@@ -36,4 +36,10 @@ struct NormFactor {
 };
 
 }  // namespace op
+
+TensorSpec MomentsSpec(const Shape& volume);
+
+// PlaneMoments for a volume whose layer has tallied them. Its input is the tallies.
+OperatorPtr PlanMomentsFromTallies(const Shape& volume, const TallyLayout& layout);
+
 }  // namespace cuboid

@@ -63,10 +63,13 @@ int64_t StencilOperator::Portions(Range planes) const {
 }
 
 void StencilOperator::Run(const RunArguments& arguments) const {
-  const int64_t thread_scratch = ScratchBytes(1);
+  RunBlocks(arguments, GridFor(arguments.inputs[0].voxel_stride));
+}
+
+StencilOperator::BlockGrid StencilOperator::GridFor(int64_t input_voxel_stride) const {
   const int64_t height = geometry_.axes[1].output;
   const int64_t width = geometry_.axes[2].output;
-  int64_t voxel_bytes = arguments.inputs[0].voxel_stride * SizeOf(output().type);
+  int64_t voxel_bytes = input_voxel_stride * SizeOf(output().type);
   voxel_bytes *= std::min(geometry_.axes[0].taps, geometry_.axes[0].input);
   const int64_t task_voxels = std::min(static_cast<int64_t>(kTaskCycles / voxel_cost_),
                                        cache_bytes_ / std::max<int64_t>(voxel_bytes, 1));
@@ -78,20 +81,25 @@ void StencilOperator::Run(const RunArguments& arguments) const {
       height);
   const int64_t columns =
       std::max(task_voxels / (height / row_blocks), slow ? kTileVoxels : kLeastColumns);
-  const int64_t column_blocks = std::max<int64_t>(width / columns, 1);
+  return {row_blocks, std::max<int64_t>(width / columns, 1)};
+}
+
+void StencilOperator::RunBlocks(const RunArguments& arguments, BlockGrid grid) const {
+  const int64_t thread_scratch = ScratchBytes(1);
+  const int64_t blocks = grid.rows * grid.columns;
   const int64_t planes = arguments.planes.size();
   // Planes advance before rows, because their stencils overlap in rows that are still in cache.
-  ParallelForPortion(
-      arguments, parts_ * row_blocks * column_blocks * planes, [&](int64_t task, int thread) {
-        const int64_t block = task / planes;
-        RunBlock(arguments,
-                 {.plane = arguments.planes.begin + task % planes,
-                  .rows = EvenPart(height, row_blocks, block / column_blocks % row_blocks),
-                  .columns = EvenPart(width, column_blocks, block % column_blocks),
-                  .part = block / column_blocks / row_blocks,
-                  .scratch = arguments.scratch + thread * thread_scratch});
-        FinishStores(arguments);
-      });
+  ParallelForPortion(arguments, parts_ * blocks * planes, [&](int64_t task, int thread) {
+    const int64_t index = task / planes % blocks;
+    RunBlock(arguments,
+             {.plane = arguments.planes.begin + task % planes,
+              .rows = EvenPart(geometry_.axes[1].output, grid.rows, index / grid.columns),
+              .columns = EvenPart(geometry_.axes[2].output, grid.columns, index % grid.columns),
+              .part = task / planes / blocks,
+              .scratch = arguments.scratch + thread * thread_scratch,
+              .index = index});
+    FinishStores(arguments);
+  });
 }
 
 void StencilOperator::RunAllParts(const RunArguments& arguments, StencilBlock block) const {

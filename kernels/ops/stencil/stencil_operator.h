@@ -28,6 +28,8 @@ struct StencilBlock {
   // The first row that the input holds, and the first that the output and the residuals do.
   int64_t first_input_row = 0;
   int64_t first_output_row = 0;
+  // Among the blocks of its plane.
+  int64_t index = 0;
 };
 
 class StencilOperator : public Operator {
@@ -53,6 +55,14 @@ class StencilOperator : public Operator {
   void RunAllParts(const RunArguments& arguments, StencilBlock block) const;
 
  protected:
+  // Into how many blocks a plane is cut along each axis.
+  struct BlockGrid {
+    int64_t rows;
+    int64_t columns;
+  };
+  BlockGrid GridFor(int64_t input_voxel_stride) const;
+  void RunBlocks(const RunArguments& arguments, BlockGrid grid) const;
+
   // The region's offsets count from `input_offset` elements into the input's ring.
   virtual void RunRegion(const RunArguments& arguments, const StencilBlock& block,
                          const StencilRegion& region, int64_t input_offset) const = 0;

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "kernels/base/text.h"
@@ -88,6 +89,29 @@ inline void ExpectRightOnEveryIsa(const ConvCase& problem, double tolerance) {
   }
 }
 
+// Added up, they must be each channel's sum and sum of squares over the whole output.
+inline void ExpectTalliesOf(const Tensor& output, const Tensor& tallies, int64_t plane_step) {
+  const Shape& shape = tallies.spec().shape;
+  const int64_t channels = shape[4];
+  std::vector<double> totals(2 * channels);
+  std::vector<double> expected = totals;
+  for (int64_t i = 0; const double value : tallies.values<double>()) {
+    const int64_t z = i / (shape[2] * 2 * channels) % shape[1];
+    totals[i++ % (2 * channels)] += z % plane_step == 0 ? value : 0;
+  }
+  for (int64_t i = 0; const double value : output.values<float>()) {
+    expected[i % channels] += value;
+    expected[channels + i++ % channels] += value * value;
+  }
+  for (int64_t i = 0; i < 2 * channels; ++i) {
+    const double squares = expected[channels + i % channels];
+    // The squares are summed in FP32.
+    const bool may_overflow = !(squares < 1e38);
+    if (may_overflow && !std::isfinite(totals[channels + i % channels])) continue;
+    EXPECT_NEAR(totals[i], expected[i], 1e-5 * (1 + squares));
+  }
+}
+
 // Runs one algorithm, whether or not the planner would pick it.
 inline void ExpectRightWith(const ConvCase& problem, const std::vector<double>& expected, Isa isa,
                             int threads, const OperatorPtr& op, double tolerance = kFp32Tolerance) {
@@ -106,10 +130,16 @@ inline void ExpectRightWith(const ConvCase& problem, const std::vector<double>& 
                             .epilogue = {.shift = DensePlanes(problem.bias),
                                          .activation = {problem.relu ? Activation::Kind::kRelu
                                                                      : Activation::Kind::kNone}}};
+  const Shape& shape = output.spec().shape;
+  const TallyLayout layout = op->tally_layout().value_or(TallyLayout{});
+  Tensor tallies({DataType::kFp64, {shape[0], shape[1], layout.count, 2, shape[4]}});
+  std::ranges::fill(tallies.values<double>(), 1e9);
+  if (layout.count > 0 && !problem.relu) arguments.tallies = DensePlanes(tallies);
   while (arguments.planes.end < PlaneCount(output.spec().shape)) {
     arguments.planes = {arguments.planes.end, op->SlabEnd(arguments.planes.end, 8)};
     op->Run(arguments);
   }
+  if (arguments.tallies) ExpectTalliesOf(output, tallies, layout.plane_step);
   EXPECT_LE(RelativeError(output, expected), tolerance)
       << Name(isa) << StrCat(problem.input.spec().shape, problem.filter.spec().shape);
 }

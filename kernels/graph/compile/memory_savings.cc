@@ -12,8 +12,8 @@ using Saving = Operator::Saving;
 // A network's deep layers have most of its weights and little of its work, and a large tile makes
 // their weights eight times larger. Lighter filters there save much for a few percent of the time.
 constexpr double kShareOfTimeForLighterWeights = 0.02;
-// Even a quick network may give this much, which is about a hundredth of a second.
-constexpr double kLeastCostForLighterWeights = 1.5e8;
+// Even a quick network may give this much, which is about a hundredth of a second on one core.
+constexpr double kLeastCostForLighterWeights = 6e7;
 constexpr int64_t kHeavyWeightBytes = int64_t{1} << 20;
 constexpr int64_t kHeavyProgramBytes = int64_t{64} << 20;
 

@@ -86,7 +86,7 @@ double ColumnCost(const Panels& panels, const ConvProblem& problem) {
   constexpr double kMixingCost = 6.7;
   const auto& [depth, height, width] = problem.geometry.axes;
   return static_cast<double>(DepthPoints(problem)) *
-         (static_cast<double>(height.taps * width.taps * panels.products_per_tap()) +
+         (static_cast<double>(height.taps * width.taps) * panels.TapCost() +
           kMixingCost * static_cast<double>(panels.vectors()));
 }
 

@@ -9,10 +9,8 @@ namespace {
 double VoxelCost(const Panels& panels, const ConvProblem& problem) {
   constexpr double kStoreCost = 6;
   constexpr double kUnfoldCost = 8;
-  // A tile of one vector has a load for each product, and waits for them.
-  const double stalls = panels.vectors() > problem.groups ? 1 : panels.fold() == 4 ? 1.8 : 1.4;
   const int64_t stored = CeilDiv(panels.vectors() / problem.groups, panels.fold()) * problem.groups;
-  return problem.TapsPerOutput() * static_cast<double>(panels.products_per_tap()) * stalls +
+  return problem.TapsPerOutput() * panels.TapCost() +
          (kStoreCost + (panels.fold() > 1 ? kUnfoldCost : 0)) * static_cast<double>(stored);
 }
 

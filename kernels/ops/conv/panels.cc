@@ -36,6 +36,12 @@ Panels::Panels(const Machine& machine, const ConvProblem& problem, Use use) : pr
   per_part_ = std::clamp<int64_t>(machine.l2_bytes / 2 / panel_bytes, 1, count_);
 }
 
+double Panels::TapCost() const {
+  // A tile of one vector has a load for each product, and waits for them.
+  const double stalls = group_vectors_ > 1 ? 1 : fold_ == 4 ? 1.8 : 1.4;
+  return static_cast<double>(products_per_tap()) * stalls;
+}
+
 Range Panels::PanelsOf(int64_t part) const {
   return {part * per_part_, std::min((part + 1) * per_part_, count_)};
 }

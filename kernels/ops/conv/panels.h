@@ -18,6 +18,8 @@ class Panels {
 
   // How many inputs go into a vector at once, which lets a few outputs fill it.
   int64_t fold() const { return fold_; }
+  // The time of one tap of one voxel, in vector multiply-adds.
+  double TapCost() const;
   // The vector multiply-adds that one tap of one voxel takes, and the vectors that it fills.
   int64_t products_per_tap() const { return problem_.inputs / fold_ * vectors(); }
   int64_t vectors() const { return group_vectors_ * problem_.groups; }

@@ -55,6 +55,11 @@ void PointProducts::Pack(const Team& team, const float* filter, std::byte* packe
                   reinterpret_cast<float*>(packed));
 }
 
+const float* PointProducts::WeightsOf(const Work& work) const {
+  return reinterpret_cast<const float*>(work.packed) +
+         work.phase * PointCount(shape_) * point_weights_;
+}
+
 template <typename Visit>
 void PointProducts::ForEachProduct(const Work& work, const Visit& visit) const {
   PointProduct product = {.vector_stride = work.input.vector_stride,
@@ -101,8 +106,7 @@ void PointProducts::Multiply(const Work& work, PrefetchQueue& queue) const {
          points.size(), int16_filter_.Matrix(packed, points.begin), point_weights_},
         queue, scratch);
   }
-  const float* weights =
-      reinterpret_cast<const float*>(packed) + phase * PointCount(shape_) * point_weights_;
+  const float* weights = WeightsOf(work);
   ForEachProduct(work, [&](int64_t point, PointProduct& product) {
     product.weights = weights + point * point_weights_;
     kernels_.multiply(product, queue);
@@ -115,8 +119,7 @@ void PointProducts::MultiplyFetchingWeights(const Work& work) const {
       MultiplyMixing(work, point, product);
     });
   }
-  const float* weights = reinterpret_cast<const float*>(work.packed) +
-                         work.phase * PointCount(shape_) * point_weights_;
+  const float* weights = WeightsOf(work);
   // A point's weights are read once for each product, so the first needs them all soon.
   const int64_t lead_vectors = std::min<int64_t>(CeilDiv(problem_.outputs, kernels_.lanes), 4);
   const int64_t lead = int16_ || work.input.tiles.size() > ProductTiles()

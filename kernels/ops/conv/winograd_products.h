@@ -60,6 +60,8 @@ class PointProducts {
  private:
   int64_t ProductTiles() const;
   int64_t GatheredBytes() const;
+  // Of its phase, unless they are compact.
+  const float* WeightsOf(const Work& work) const;
   // Calls visit(point, its product) in turn for each point and each few tiles.
   template <typename Visit>
   void ForEachProduct(const Work& work, const Visit& visit) const;

@@ -19,21 +19,28 @@ from .pipelines import CUBOID_PREDICT, TOOLS, measure, read_labels, set_up_comma
 from .pipelines_inputs import CACHE, NNUNET, once
 from .report import number
 
-ROWS = ["spleen", "body", "lesions"]
-LESION_SCAN_SIDE = 32
+ROWS = ["spleen", "spleen-one-fold", "body", "lesions"]
+LESION_SCAN_SIDE = 48
+
+
+def folds_of(row: str) -> list[str]:
+    return list("01234" if row == "spleen" else "012" if row == "lesions" else "0")
 
 
 def prepared(row: str, args: argparse.Namespace) -> Path:
-    """A folder to use as nnUNet_results, with the imported model in served/model."""
+    """A folder to use as nnUNet_results, with the row's imported model in ROW/model."""
+    target = row.removesuffix("-one-fold")
 
-    def make(folder: Path) -> None:
-        if row == "lesions":
+    def train(folder: Path) -> None:
+        if target == "lesions":
             models.write_lesions(folder, args.scans)
         else:
-            models.write_organ(folder, args.scans, row)
-        import_model(str(folder / NNUNET), folder / "served" / "model")
+            models.write_organ(folder, args.scans, target)
 
-    return once(args.cache / f"skipping-{row}", make)
+    results = once(args.cache / f"skipping-{target}", train)
+    source = str(results / NNUNET)
+    once(results / row, lambda folder: import_model(source, folder / "model", folds=folds_of(row)))
+    return results
 
 
 def label(
@@ -53,7 +60,7 @@ def dice(one: np.ndarray, other: np.ndarray) -> float:
 def time_organ(row: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """Whole commands, with and without the flag in turn."""
     ct, known, affine = models.load(args.scans)
-    with cuboid.local(model_dir=folder / "served") as client:
+    with cuboid.local(model_dir=folder / row) as client:
         _, stream = label(client, ct, affine, skip_background=True)
     with TemporaryDirectory() as scratch:
         (scans := Path(scratch, "scans")).mkdir()
@@ -63,14 +70,15 @@ def time_organ(row: str, folder: Path, args: argparse.Namespace) -> dict[str, An
             words = [*command, "-i", scans, "-o", Path(scratch, name)]
             return measure(words, {"nnUNet_results": str(folder)}).seconds
 
-        ours = [*CUBOID_PREDICT, "-m", folder / "served" / "model"]
+        ours = [*CUBOID_PREDICT, "-m", folder / row / "model"]
         pairs = [
             (timed("usual", *ours), timed("skipping", *ours, "--skip_background"))
             for _ in range(args.repeats)
         ]
-        tool = [TOOLS / "nnUNetv2_predict", "-d", 1, "-c", "3d_fullres", "-f", 0, "-device", "cpu"]
-        has_tool = row == "spleen" and not args.alone
-        tool_seconds = timed("tool", *tool) if has_tool else None
+        tool = [TOOLS / "nnUNetv2_predict", "-d", 1, "-c", "3d_fullres", "-device", "cpu"]
+        is_spleen = row.startswith("spleen")
+        has_tool = is_spleen and not args.alone
+        tool_seconds = timed("tool", *tool, "-f", *folds_of(row)) if has_tool else None
         found = functools.cache(lambda name: read_labels(Path(scratch, name)) > 0)
         return {
             "row": row,
@@ -80,9 +88,7 @@ def time_organ(row: str, folder: Path, args: argparse.Namespace) -> dict[str, An
             "skipping": statistics.median(skipping for _, skipping in pairs),
             "speed_up": statistics.median(usual / skipping for usual, skipping in pairs),
             "dice": dice(found("skipping"), found("usual")),
-            "dice_with_scan": dice(found("usual"), known == models.SPLEEN)
-            if row == "spleen"
-            else None,
+            "dice_with_scan": dice(found("usual"), known == models.SPLEEN) if is_spleen else None,
             "tool": tool_seconds,
             "dice_with_tool": dice(found("skipping"), found("tool")) if has_tool else None,
         }
@@ -93,7 +99,7 @@ def count_lesions(folder: Path, args: argparse.Namespace) -> list[dict[str, Any]
     ct, known, affine = models.load(args.scans)
     random, places = np.random.default_rng(1), models.lesion_places(known)
     rows = []
-    with cuboid.local(model_dir=folder / "served") as client:
+    with cuboid.local(model_dir=folder / "lesions") as client:
         for sides in models.LESION_SIDES:
             counts: Counter[str] = Counter()
             for corner in random.choice(places, args.lesions):

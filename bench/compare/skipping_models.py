@@ -1,5 +1,6 @@
 """Small nnU-Nets for `bench/run skipping`, trained on one real CT until they find their target."""
 
+import copy
 import functools
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -89,15 +90,25 @@ def _fit(
         schedule.step()
 
 
-def _train(
-    network: Any, image: np.ndarray, target: np.ndarray, side: int, batch: int, steps: int
-) -> None:
-    """The worst voxels teach it to tell organs apart, and then all of them to be sure."""
-    with torch.no_grad():
-        network.decoder.seg_layers[-1].bias.copy_(torch.tensor([2.0, -2.0]))
-    _fit(network, image, target, side, batch, steps, worst=side**3 // 20)
-    _fit(network, image, target, side, batch, steps // 2, worst=side**3)
-    network.eval()
+def _trainer(side: int, batch: int, steps: int, fold_steps: int) -> models.Train:
+    """The worst voxels teach it to tell organs apart, and then all of them to be sure.
+
+    To save hours, the folds share their first `steps`.
+    """
+    shared: dict[str, torch.Tensor] = {}
+
+    def train(network: Any, image: np.ndarray, target: np.ndarray) -> None:
+        fit = functools.partial(_fit, network, image, target, side, batch)
+        if not shared:
+            with torch.no_grad():
+                network.decoder.seg_layers[-1].bias.copy_(torch.tensor([2.0, -2.0]))
+            fit(steps, worst=side**3 // 20)
+            shared.update(copy.deepcopy(network.state_dict()))
+        network.load_state_dict(shared)
+        fit(fold_steps, worst=side**3)
+        network.eval()
+
+    return train
 
 
 def _write(
@@ -114,16 +125,17 @@ def _write(
     soft_tissue = {"mean": 40, "std": 80, "percentile_00_5": -150, "percentile_99_5": 250}
     plans["foreground_intensity_properties_per_channel"] = {"0": soft_tissue}
     dataset = models.nnunet_dataset(["background", "target"])
-    train = functools.partial(_train, **training)
+    train = _trainer(**training)
     models.write_nnunet(root / NNUNET, plans, dataset, ct[None], target, train, folds=range(folds))
 
 
 def write_organ(root: Path, scans: Path, organ: str) -> None:
     """The spleen, or the whole body. A window spans 120 mm, about as in nnU-Net's spleen task."""
     ct, labels, _ = load(scans)
-    mask, steps = (labels == SPLEEN, 5000) if organ == "spleen" else (ct > -130, 60)
+    mask, steps, folds = (labels == SPLEEN, 5000, 5) if organ == "spleen" else (ct > -130, 60, 1)
     ct, mask = (ndimage.zoom(each.astype(np.float32), 3 / 5, order=1) for each in (ct, mask))
-    _write(root, ct, mask > 0.5, 5, (8, 16, 32, 32), side=24, batch=3, steps=steps)
+    training = {"side": 24, "batch": 3, "steps": steps, "fold_steps": steps // 5}
+    _write(root, ct, mask > 0.5, 5, (8, 16, 32, 32), folds, **training)
 
 
 def write_lesions(root: Path, scans: Path) -> None:
@@ -133,4 +145,4 @@ def write_lesions(root: Path, scans: Path) -> None:
         lesion = lesion_at(corner, LESION_SIDES[index % len(LESION_SIDES)])
         ct[lesion] -= random.uniform(*LESION_CONTRAST) * ~target[lesion]
         target[lesion] = True
-    _write(root, ct, target, 3, (8, 16, 16), folds=3, side=16, batch=6, steps=300)
+    _write(root, ct, target, 3, (8, 16, 16), folds=3, side=16, batch=6, steps=1500, fold_steps=500)

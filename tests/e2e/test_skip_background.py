@@ -56,6 +56,17 @@ def lopsided_network():
     return net.model(net.Conv(x, w, np.float32([8, 0]), pads=[1] * 6))
 
 
+def short_sighted_network():
+    """In every flip it finds what is bright, but only on its window's faces."""
+    net = Net()
+    x = net.input(net.normal(1, 1, 4, 4, 4), name="input")
+    ones = net.Add(net.Mul(x, np.float32([0])), np.float32([1]))
+    w = np.zeros((2, 1, 3, 3, 3), np.float32)
+    w[1] = -1 / 9
+    on_face = net.Conv(ones, w, np.float32([0, 3]), pads=[1] * 6)
+    return net.model(net.Add(net.Mul(on_face, x), np.float32([8, 0]).reshape(2, 1, 1, 1)))
+
+
 def scan():
     values = np.random.default_rng(1).uniform(-1, 1, SHAPE).astype(np.float32)
     values[BRIGHT] = 20
@@ -107,6 +118,7 @@ def served(start_module_server, tmp_path_factory):
         "mask": network((-8,)),
         "two": network(outputs=2),
         "lopsided": lopsided_network(),
+        "short_sighted": short_sighted_network(),
     }.items():
         onnx.save(model, folder / f"{name}.onnx")
     pipelines = Pipelines(start_module_server, folder, "--threads", 1, *http_calls.HTTP)
@@ -140,9 +152,17 @@ def test_nothing_is_skipped_where_the_scores_may_be_masks(served):
     assert saved == 0
 
 
-@pytest.mark.parametrize("model, is_kept", [("logits", True), ("lopsided", False)])
-def test_a_doubtful_find_counts_only_if_the_other_flips_agree(served, model, is_kept):
-    x, spot = np.zeros(SHAPE, np.float32), np.s_[21:22, 21:22, 21:22]
+@pytest.mark.parametrize(
+    "model, z, is_kept",
+    [
+        ("logits", 21, True),
+        ("logits", 15, True),
+        ("lopsided", 21, False),
+        ("short_sighted", 15, False),
+    ],
+)
+def test_a_doubtful_find_counts_only_if_the_window_around_it_agrees(served, model, z, is_kept):
+    x, spot = np.zeros(SHAPE, np.float32), np.s_[z : z + 1, 23:24, 23:24]
     x[spot] = 10
     usual, _, _ = streamed(served.client, model, x, argmax=True, **PARAMETERS)
     got, passes, saved = streamed(
@@ -156,14 +176,14 @@ def test_a_doubtful_find_counts_only_if_the_other_flips_agree(served, model, is_
         assert passes - saved == LOOKS + 8
 
 
-@pytest.mark.parametrize("brightness", [20, 10], ids=["sure", "doubtful"])
-def test_a_scan_with_something_everywhere_costs_few_passes_more(served, brightness):
+@pytest.mark.parametrize("brightness, most", [(20, 0.02), (10, 0.05)], ids=["sure", "doubtful"])
+def test_a_scan_with_something_everywhere_costs_few_passes_more(served, brightness, most):
     x = scan()
     x[3::12, 3::12, 3::12] = brightness
     usual, _, _ = streamed(served.client, "pipeline", x)
     got, passes, saved = streamed(served.client, "pipeline", x, skip_background=True)
     np.testing.assert_array_equal(got, usual)
-    assert -(0.02 if brightness == 20 else 0.05) * passes < saved <= 0
+    assert -most * passes < saved <= 0
 
 
 def test_without_flips_or_overlap_every_window_runs_once(served):

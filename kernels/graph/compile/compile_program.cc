@@ -121,10 +121,10 @@ class Compiler {
     if (program.transfers.inputs == Transfer::kInOrder && !program.inputs.empty()) {
       program.streamed_input = UploadOrder(program).back();
     }
+    TallyMoments(program);
     for (Action& action : program.actions) {
       if (action.op) action.label.algorithm = action.op->algorithm();
     }
-    TallyMomentsInStores(program);
     ScheduleSteps(program, target_.machine, graph_.team(), slab_bytes);
     PlaceStores(program);
     CountMemory(program, target_.threads);

@@ -12,8 +12,8 @@ namespace cuboid {
 Program BuildActions(const Graph& graph, const std::vector<SlabProducerPtr>& kernels,
                      PortTransfers transfers);
 
-// Once the operators are final.
-void TallyMomentsInStores(Program& program);
+// Has layers tally the moments for their normalisations. No operator may be replaced after it.
+void TallyMoments(Program& program);
 
 // Each action runs only when a later one needs its planes, about `slab_bytes` at a time. So a chain
 // of operators that are local along depth keeps a few planes of each value, and one that needs a

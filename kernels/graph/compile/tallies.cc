@@ -7,7 +7,7 @@
 
 namespace cuboid {
 
-void TallyMomentsInStores(Program& program) {
+void TallyMoments(Program& program) {
   for (Action& moments : program.actions) {
     if (moments.label.kind != op::PlaneMoments::kKind) continue;
     const Operand& input = moments.inputs[0];

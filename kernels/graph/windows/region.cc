@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/graph/windows/zones.h"
+
 namespace cuboid {
 namespace {
 
@@ -16,35 +18,16 @@ void Append(std::vector<Bounds>& list, const Bounds& voxels) {
   }
 }
 
-// A run of elements that all have the same cells within a margin of them.
-struct Zone {
-  Range elements;
-  Range cells;
-};
-
-std::vector<Zone> ZonesOf(const AxisCells& cells, Range elements, int64_t margin) {
-  std::vector<Zone> zones;
-  for (int64_t i = elements.begin; i < elements.end; ++i) {
-    const Range near = cells.Touching({i - margin, i + margin + 1});
-    if (zones.empty() || zones.back().cells != near) zones.push_back({{i, i}, near});
-    ++zones.back().elements.end;
-  }
-  return zones;
+// Around what a look finds, in voxels. The ensemble's border seldom lies further than this from one
+// pass's, so the region seldom grows.
+int64_t Margin(const AxisTiling& axis) {
+  return std::min(std::max<int64_t>(axis.window() / 32, 2), axis.window());
 }
 
-// Calls visit(voxels, cells) for each part of `voxels` that has the same cells within `margin`.
-template <typename Visit>
-void ForEachZone(const Cells& cells, const Bounds& voxels, const Axes3& margin,
-                 const Visit& visit) {
-  std::array<std::vector<Zone>, 3> zones;
-  for (int a = 0; a < 3; ++a) zones[a] = ZonesOf(cells[a], voxels[a], margin[a]);
-  for (const Zone& z : zones[0]) {
-    for (const Zone& y : zones[1]) {
-      for (const Zone& x : zones[2]) {
-        visit(Bounds{z.elements, y.elements, x.elements}, Bounds{z.cells, y.cells, x.cells});
-      }
-    }
-  }
+// The windows whose second look can choose this one.
+Range CentredNear(const AxisTiling& axis, int64_t window) {
+  const Range covered = axis.Covered(window);
+  return axis.CentredOn({covered.begin - Margin(axis), covered.end + Margin(axis)});
 }
 
 }  // namespace
@@ -52,6 +35,7 @@ void ForEachZone(const Cells& cells, const Bounds& voxels, const Axes3& margin,
 Region::Region(const Tiling& tiling, const Cells& cells)
     : tiling_(tiling),
       cells_(cells),
+      margin_{Margin(tiling[0]), Margin(tiling[1]), Margin(tiling[2])},
       all_windows_(BoundsFrom([&](int a) {
         return Range{0, tiling[a].count()};
       })),
@@ -65,7 +49,8 @@ Region::Region(const Tiling& tiling, const Cells& cells)
   });
   for (const int64_t z : cells[0].first_look()) {
     for (const int64_t y : cells[1].first_look()) {
-      for (const int64_t x : cells[2].first_look()) StateOfWindow({z, y, x}).due = Look::kFirst;
+      for (const int64_t x : cells[2].first_look())
+        StateOfWindow({z, y, x}).awaits_first_look = true;
     }
   }
 }
@@ -81,9 +66,9 @@ int64_t Region::Bytes(const Tiling& tiling, const Cells& cells) {
   return CheckedAdd(window_bytes, cell_bytes);
 }
 
-// The ensemble's border seldom lies further than this from one pass's, so the region seldom grows.
-int64_t Region::Margin(const AxisTiling& axis) {
-  return std::min(std::max<int64_t>(axis.window() / 32, 2), axis.window());
+Range Region::Surroundings(const AxisTiling& axis, int64_t window) {
+  const Range centred = CentredNear(axis, window);
+  return {axis.Core(centred.begin).begin, axis.Core(centred.end - 1).end};
 }
 
 void Region::MoveTo(int64_t first_cells, int64_t end_windows) {
@@ -121,16 +106,21 @@ bool Region::IsNext(const Axes3& window) const {
   return cursor_ < end_ && cursor_ == RankIn(all_windows_, window) && IsDue(window);
 }
 
-void Region::ReportLook(WindowTask& task, const Search& sure, const Search& possible) {
-  const bool is_first = std::exchange(task.look, Look::kNone) == Look::kFirst;
+void Region::ReportFirstLook(WindowTask& task, const Search& sure, const Search& possible) {
   --looks_awaited_;
   const Bounds voxels = BoundsFrom([&](int a) { return tiling_[a].Covered(task.window[a]); });
-  if (!possible(voxels)) return;
-  const Axes3 margin = {Margin(tiling_[0]), Margin(tiling_[1]), Margin(tiling_[2])};
-  Explore(voxels, margin, sure);
-  if (!is_first || !LeavesDoubt(voxels, margin, sure, possible)) return;
-  StateOfWindow(task.window).due = Look::kSecond;
-  if (!task.targets.empty()) task.look = TakeLook(task.window);
+  if (possible(voxels)) {
+    Explore(voxels, margin_, sure);
+    AskForSecondLooks(voxels, sure, possible);
+  }
+  const bool goes_on = !task.targets.empty() && TakeLook(task.window, Look::kSecond);
+  task.look = goes_on ? Look::kSecond : Look::kNone;
+}
+
+void Region::ReportSecondLook(WindowTask& task, const Search& possible) {
+  --looks_awaited_;
+  task.look = Look::kNone;
+  Explore(BoundsFrom([&](int a) { return tiling_[a].Core(task.window[a]); }), margin_, possible);
 }
 
 bool Region::Grow(const Search& search) {
@@ -169,7 +159,9 @@ bool Region::IsDue(const Axes3& window) const {
 
 // It also goes into cells outside the region, which then need not run it again if they join.
 WindowTask Region::FullTask(const Axes3& window) {
-  WindowTask task = {window, TakeLook(window)};
+  WindowTask task = {window, TakeLook(window, Look::kFirst)    ? Look::kFirst
+                             : TakeLook(window, Look::kSecond) ? Look::kSecond
+                                                               : Look::kNone};
   ForEachIn(CellsOf(window), [&](const Axes3& cell) {
     if (!Awaits(cell, window)) return;
     int32_t& added = StateOf(cell).added;
@@ -180,25 +172,55 @@ WindowTask Region::FullTask(const Axes3& window) {
   return task;
 }
 
-Look Region::TakeLook(const Axes3& window) {
-  const Look look = std::exchange(StateOfWindow(window).due, Look::kNone);
-  if (look != Look::kNone) ++looks_awaited_;
-  return look;
+bool Region::TakeLook(const Axes3& window, Look look) {
+  WindowState& state = StateOfWindow(window);
+  const bool is_due = look == Look::kFirst ? std::exchange(state.awaits_first_look, false)
+                                           : state.needs_second_look &&
+                                                 !std::exchange(state.has_had_second_look, true);
+  if (is_due) ++looks_awaited_;
+  return is_due;
 }
 
-// One such look that is still to come and could choose `window`.
+// One such look that is still to come and could lead to choosing `window`.
 std::optional<WindowTask> Region::LookAround(const Axes3& window, Look look) {
   const Bounds near = BoundsFrom([&](int a) {
-    const Range covered = tiling_[a].Covered(window[a]);
-    const int64_t margin = Margin(tiling_[a]);
-    return tiling_[a].Covering({covered.begin - margin, covered.end + margin});
+    const AxisTiling& axis = tiling_[a];
+    return look == Look::kFirst ? axis.Covering(Surroundings(axis, window[a]))
+                                : CentredNear(axis, window[a]);
   });
   std::optional<WindowTask> task;
   AnyIn(near, [&](const Axes3& other) {
-    if (StateOfWindow(other).due == look) task = WindowTask{other, TakeLook(other)};
+    if (TakeLook(other, look)) task = WindowTask{other, look};
     return task.has_value();
   });
   return task;
+}
+
+// Wherever what is possible reaches a cell that what is sure does not. This ignores the region so
+// far, which depends on the order of the looks.
+void Region::AskForSecondLooks(const Bounds& voxels, const Search& sure, const Search& possible) {
+  const Bounds around = BoundsFrom([&](int a) {
+    return cells_[a].Touching({voxels[a].begin - margin_[a], voxels[a].end + margin_[a]});
+  });
+  std::vector<bool> is_reached(CountIn(around));
+  const auto reaches_more = [&](const Bounds& near) {
+    return AnyIn(near, [&](const Axes3& cell) { return !is_reached[RankIn(around, cell)]; });
+  };
+  ForEachZone(cells_, voxels, margin_, [&](const Bounds& zone, const Bounds& near) {
+    if (!reaches_more(near) || !sure(zone)) return;
+    ForEachIn(near, [&](const Axes3& cell) { is_reached[RankIn(around, cell)] = true; });
+  });
+  const Bounds centred = BoundsFrom([&](int a) { return tiling_[a].CentredOn(voxels[a]); });
+  ForEachIn(centred, [&](const Axes3& window) {
+    const Bounds seen = BoundsFrom([&](int a) {
+      const Range core = tiling_[a].Core(window[a]);
+      return Range{std::max(core.begin, voxels[a].begin), std::min(core.end, voxels[a].end)};
+    });
+    bool& is_needed = StateOfWindow(window).needs_second_look;
+    ForEachZone(cells_, seen, margin_, [&](const Bounds& zone, const Bounds& near) {
+      is_needed = is_needed || (reaches_more(near) && possible(zone));
+    });
+  });
 }
 
 // Adds to the region all within `margin` of the foreground among `voxels`.
@@ -209,24 +231,6 @@ void Region::Explore(const Bounds& voxels, const Axes3& margin, const Search& se
       if (!Holds(cell)) ForEachIn(WindowsOf(cell), [&](const Axes3& window) { Choose(window); });
     });
   });
-}
-
-// Whether what is possible reaches a cell that what is sure does not. It ignores the region so far,
-// which depends on the order of the looks.
-bool Region::LeavesDoubt(const Bounds& voxels, const Axes3& margin, const Search& sure,
-                         const Search& possible) const {
-  const Bounds around = BoundsFrom([&](int a) {
-    return cells_[a].Touching({voxels[a].begin - margin[a], voxels[a].end + margin[a]});
-  });
-  const auto reached_by = [&](const Search& search) {
-    std::vector<bool> reached(CountIn(around));
-    ForEachZone(cells_, voxels, margin, [&](const Bounds& zone, const Bounds& near) {
-      if (!search(zone)) return;
-      ForEachIn(near, [&](const Axes3& cell) { reached[RankIn(around, cell)] = true; });
-    });
-    return reached;
-  };
-  return reached_by(sure) != reached_by(possible);
 }
 
 void Region::Choose(const Axes3& window) {

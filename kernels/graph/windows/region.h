@@ -1,9 +1,9 @@
 // The part of one volume that gets every pass under skip_background, and which window to run next.
 // It only keeps the books: its caller runs the networks, and reports where they find anything.
 //
-// A window is chosen when something is found in one of its cells. One pass has stray finds, each of
-// which would choose eight windows or more. So what a first look is not sure of is left to a second
-// look, which is the mean of that window's flips.
+// A window is chosen when something is found in one of its cells. One pass has stray finds, mostly
+// near its window's faces, and each would choose eight windows or more. So what a first look is not
+// sure of gets a second look: all the flips of the window that has it in its core.
 //
 // The region is the cells whose windows are all chosen. Sums depend on the order of their terms, so
 // a cell takes its windows in their usual order only. Where the region grows, a window may
@@ -24,7 +24,7 @@ enum class Look : uint8_t { kNone, kFirst, kSecond };
 
 struct WindowTask {
   Axes3 window = {0, 0, 0};
-  // What it must report.
+  // The look that its passes are still to be searched for.
   Look look = Look::kNone;
   // Whether it was skipped or run before.
   bool is_late = false;
@@ -42,8 +42,8 @@ class Region {
   // Both must outlive it.
   Region(const Tiling& tiling, const Cells& cells);
   static int64_t Bytes(const Tiling& tiling, const Cells& cells);
-  // Around what the first look finds, in voxels.
-  static int64_t Margin(const AxisTiling& axis);
+  // A first look can lead to choosing a window only if it covers some of these elements.
+  static Range Surroundings(const AxisTiling& axis, int64_t window);
 
   // Gives up the layers of cells before `first_cells`, and takes on the layers of windows before
   // `end_windows`. Neither may move backwards.
@@ -53,9 +53,10 @@ class Region {
   std::optional<WindowTask> Next();
   // Whether Next would now give this window, in full.
   bool IsNext(const Axes3& window) const;
-  // Ends the task's look, and adds what is sure to the region. If a first look finds more that is
-  // possible, a second becomes due, which a task that runs in full takes itself.
-  void ReportLook(WindowTask& task, const Search& sure, const Search& possible);
+  // Adds what is sure to the region, and makes second looks due for what is only possible. A task
+  // that runs in full goes on with its own window's.
+  void ReportFirstLook(WindowTask& task, const Search& sure, const Search& possible);
+  void ReportSecondLook(WindowTask& task, const Search& possible);
   // Once every task is blended: searches the faces of a finished cell where they end the region,
   // and grows it there. Returns false if no cell is left to search.
   bool Grow(const Search& search);
@@ -67,7 +68,9 @@ class Region {
  private:
   struct WindowState {
     bool is_chosen = false;
-    Look due = Look::kNone;
+    bool awaits_first_look = false;
+    bool needs_second_look = false;
+    bool has_had_second_look = false;
   };
   // Both count its windows.
   struct CellState {
@@ -86,15 +89,16 @@ class Region {
   bool Awaits(const Axes3& cell, const Axes3& window) const;
   bool IsDue(const Axes3& window) const;
   WindowTask FullTask(const Axes3& window);
-  Look TakeLook(const Axes3& window);
+  // Returns whether it was due. It must then be reported.
+  bool TakeLook(const Axes3& window, Look look);
   std::optional<WindowTask> LookAround(const Axes3& window, Look look);
+  void AskForSecondLooks(const Bounds& voxels, const Search& sure, const Search& possible);
   void Explore(const Bounds& voxels, const Axes3& margin, const Search& search);
-  bool LeavesDoubt(const Bounds& voxels, const Axes3& margin, const Search& sure,
-                   const Search& possible) const;
   void Choose(const Axes3& window);
 
   const Tiling& tiling_;
   const Cells& cells_;
+  Axes3 margin_;
   Bounds all_windows_;
   Bounds all_cells_;
   std::vector<WindowState> windows_;

@@ -63,7 +63,8 @@ bool Round::AddToSum(const Team& team, size_t i) {
   } else if (index % terms == 0) {
     std::swap(sum_, lanes_[i].scores);
   } else {
-    AddUnflipped(kernel_, team, scores(i), kernel_.FlipOf(index), reinterpret_cast<float*>(sum_));
+    AddUnflipped(kernel_, team, reinterpret_cast<float*>(lanes_[i].scores), kernel_.FlipOf(index),
+                 reinterpret_cast<float*>(sum_));
   }
   return (index + 1) % terms == 0;
 }

@@ -33,7 +33,6 @@ class Round {
   // Once it has run:
   size_t size() const { return size_; }
   const WindowPass& pass(size_t i) const { return lanes_[i].pass; }
-  const float* scores(size_t i) const { return reinterpret_cast<float*>(lanes_[i].scores); }
   // Adds a pass to the sum of those before it, or starts a new sum, which later rounds leave alone.
   // Returns whether the sum is now ready to be blended.
   bool AddToSum(const Team& team, size_t i);

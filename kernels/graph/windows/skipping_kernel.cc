@@ -94,7 +94,7 @@ int64_t SkippingKernel::SlabEnd(int64_t begin, int64_t /*wanted*/) const {
 std::optional<Range> SkippingKernel::InputPlanes(int /*input*/, Range planes) const {
   const AxisTiling& depth = tiling_[0];
   const int64_t cells = cells_[0].Holding(planes.begin % depth.length());
-  const int64_t seen = depth.Covered(LayersNeededBy(cells) - 1).end + Region::Margin(depth);
+  const int64_t seen = Region::Surroundings(depth, LayersNeededBy(cells) - 1).end;
   const int64_t end = depth.Start(depth.Covering({0, seen}).end - 1) + windows_.options().window[0];
   const int64_t length = windows_.input().shape[1];
   const int64_t first = planes.begin / depth.length() * length;

@@ -30,9 +30,9 @@ class SkippingRunner final : public SubgraphRunner {
         blending_(label),
         channels_(kernel.output().shape[4]),
         flips_(std::ssize(windows_.flips())),
-        possible_(TestFor(kLookProbability)),
-        sure_(TestFor(kSureProbability)),
-        in_mean_(TestFor(kLookProbability, flips_)),
+        possible_in_pass_(TestFor(kLookProbability)),
+        sure_in_pass_(TestFor(kSureProbability)),
+        possible_in_flips_(TestFor(kLookProbability, flips_)),
         at_edge_(TestFor(kGrowthProbability)),
         blender_(windows_.machine(), windows_.tiling(), windows_.options(), channels_,
                  std::ssize(windows_.networks()), flips_, kernel.reach()),
@@ -111,14 +111,14 @@ class SkippingRunner final : public SubgraphRunner {
     WindowTask& task = tasks_[task_of_lane_[lane]];
     const int64_t index = round_->pass(lane).index;
     const bool completes_sum = AddToSum(team, lane);
-    const bool ends_look =
-        task.look == Look::kFirst || (task.look == Look::kSecond && index + 1 == flips_);
-    if (ends_look) SearchLook(team, task);
+    const bool has_looked = SearchLooks(team, task, index);
     int64_t new_passes = 1;
     // A look that has chosen its own window is the start of that window's passes.
-    if (ends_look && task.targets.empty() && lane + 1 == round_->size() &&
+    if (has_looked && task.targets.empty() && lane + 1 == round_->size() &&
         region_->IsNext(task.window)) {
       task = region_->Next().value();
+      SearchLooks(team, task, index);
+      // The earlier ones were counted as extra.
       progress_.saved += index;
       new_passes += index;
     }
@@ -145,27 +145,35 @@ class SkippingRunner final : public SubgraphRunner {
     }
   }
 
-  // The round's sum has the look's passes.
-  void SearchLook(const Team& team, WindowTask& task) {
+  // Reports the task's looks that end with the pass `index`, and returns whether any does.
+  bool SearchLooks(const Team& team, WindowTask& task, int64_t index) {
     const TimedStep timed(bindings_.profile, searching_);
+    const auto search = [&](const ForegroundTest& test) {
+      return SearchOfSum(team, task.window, test);
+    };
+    const bool ends_first = task.look == Look::kFirst;
+    if (ends_first)
+      region_->ReportFirstLook(task, search(sure_in_pass_), search(possible_in_pass_));
+    const bool ends_second = task.look == Look::kSecond && index + 1 == flips_;
+    if (ends_second) region_->ReportSecondLook(task, search(possible_in_flips_));
+    return ends_first || ends_second;
+  }
+
+  Region::Search SearchOfSum(const Team& team, const Axes3& window,
+                             const ForegroundTest& test) const {
     const Bounds whole = BoundsFrom([&](int a) {
       const AxisTiling& axis = windows_.tiling()[a];
-      return Range{axis.Start(task.window[a]), axis.Start(task.window[a]) + axis.window()};
+      return Range{axis.Start(window[a]), axis.Start(window[a]) + axis.window()};
     });
-    const auto search_for = [&](const ForegroundTest& test) -> Region::Search {
-      return [&](const Bounds& voxels) {
-        const Range xs = voxels[2];
-        std::atomic<bool> found = false;
-        ForEachRow(team, voxels[0], voxels[1], xs.size() * channels_, [&](int64_t z, int64_t y) {
-          const float* row = round_->sum() + RankIn(whole, {z, y, xs.begin}) * channels_;
-          if (!found && test.FindsAny(row, xs.size())) found = true;
-        });
-        return found.load();
-      };
+    return [this, whole, &team, &test](const Bounds& voxels) {
+      const Range xs = voxels[2];
+      std::atomic<bool> found = false;
+      ForEachRow(team, voxels[0], voxels[1], xs.size() * channels_, [&](int64_t z, int64_t y) {
+        const float* row = round_->sum() + RankIn(whole, {z, y, xs.begin}) * channels_;
+        if (!found && test.FindsAny(row, xs.size())) found = true;
+      });
+      return found.load();
     };
-    const bool is_final = task.look == Look::kSecond || flips_ == 1;
-    region_->ReportLook(task, search_for(is_final ? in_mean_ : sure_),
-                        search_for(is_final ? in_mean_ : possible_));
   }
 
   bool Grow() {
@@ -194,7 +202,7 @@ class SkippingRunner final : public SubgraphRunner {
         const Range xs = cells[2].Elements(cell[2]);
         float* scores = output.at<float>(plane) + y * row_floats + xs.begin * channels_;
         if (!region_->Holds(cell)) {
-          possible_.FillWithBackground(scores, xs.size());
+          possible_in_pass_.FillWithBackground(scores, xs.size());
         } else if (!blender_.AverageRow(sums_, z, y, xs, scores)) {
           are_finite = false;
         }
@@ -212,10 +220,9 @@ class SkippingRunner final : public SubgraphRunner {
   NodeLabel blending_;
   int64_t channels_;
   int64_t flips_;
-  // For one pass, and for the sum of a window's flips.
-  ForegroundTest possible_;
-  ForegroundTest sure_;
-  ForegroundTest in_mean_;
+  ForegroundTest possible_in_pass_;
+  ForegroundTest sure_in_pass_;
+  ForegroundTest possible_in_flips_;
   ForegroundTest at_edge_;
   Blender blender_;
   // Each entry of the batch starts again at plane 0 of this.

@@ -63,6 +63,18 @@ Range AxisTiling::Covering(Range elements) const {
   return {FirstStartingFrom(elements.begin - window() + 1), FirstStartingFrom(elements.end)};
 }
 
+Range AxisTiling::Core(int64_t index) const {
+  const auto end_of = [&](int64_t i) { return (Start(i) + Start(i + 1) + window()) / 2; };
+  return {index == 0 ? 0 : end_of(index - 1), index + 1 == count_ ? length_ : end_of(index)};
+}
+
+Range AxisTiling::CentredOn(Range elements) const {
+  Range windows = Covering(elements);
+  while (Core(windows.begin).end <= elements.begin) ++windows.begin;
+  while (Core(windows.end - 1).begin >= elements.end) --windows.end;
+  return windows;
+}
+
 int64_t AxisTiling::MostCovering() const {
   if (count_ == 1) return 1;
   return std::min(count_,

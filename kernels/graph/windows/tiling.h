@@ -29,6 +29,10 @@ class AxisTiling {
   Range Covered(int64_t index) const;
   // The windows that cover any of `elements`.
   Range Covering(Range elements) const;
+  // A window's core is what lies nearer to its centre than to any other's.
+  Range Core(int64_t index) const;
+  // The windows whose cores have any of `elements`, of which some must be on the axis.
+  Range CentredOn(Range elements) const;
   // At most this many windows cover one element.
   int64_t MostCovering() const;
 

@@ -238,6 +238,7 @@ class DepthWinograd : public StencilOperator {
       panel += run.count;
       if (!kernels_.convolve(region, arguments.inputs[0].at<const float>(0) + input_offset,
                              problem_.inputs, run, tile)) {
+        // This tells RunBlock to make the tally again.
         if (tile.moments.sums) *tile.moments.sums = std::numeric_limits<double>::quiet_NaN();
         return ComputeDirectly(arguments, block);
       }

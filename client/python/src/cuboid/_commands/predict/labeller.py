@@ -241,9 +241,10 @@ class _Job:
             if image:
                 publish(run.folder, case.labels, workspace)
         if given.verbose and run.passes.any():
+            blocks = "1 block" if len(run.blocks) == 1 else f"{len(run.blocks)} blocks"
             progress.say(
                 f"ran {run.passes[0] - run.passes[1]} of {run.passes[0]} passes, in "
-                f"{len(run.blocks)} blocks of {sizes(run.blocks.size[::-1])} voxels"
+                f"{blocks} of {sizes(run.blocks.size[::-1])} voxels"
             )
         return labelled
 

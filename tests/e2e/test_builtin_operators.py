@@ -9,6 +9,14 @@ import pytest
 
 import cuboid
 
+# Runs a script's main() and skips Python's teardown, where a tritonclient that has streamed and was
+# never closed can wait forever for a lock that one of its stopped threads holds.
+RUN_AND_LEAVE = """
+import os, runpy, sys
+sys.argv.pop(0)
+os._exit(runpy.run_path(sys.argv[0])["main"]())
+"""
+
 
 @pytest.mark.parametrize("isa", ["portable", "sse4", "avx2", "avx512", "neon"])
 def test_recorded_cases(isa, bin_dir, shared_dir, start_server):
@@ -20,7 +28,8 @@ def test_recorded_cases(isa, bin_dir, shared_dir, start_server):
         pytest.skip(f"this CPU lacks {isa}")
     server = start_server("--isa", isa)
     for mode in ([], ["--stream"]):
-        command = [sys.executable, shared_dir / "check_cases.py", server.address, *mode]
+        script = [shared_dir / "check_cases.py", server.address, *mode]
+        command = [sys.executable, "-u", "-c", RUN_AND_LEAVE, *script]
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
 

@@ -109,10 +109,7 @@ bool Region::IsNext(const Axes3& window) const {
 void Region::ReportFirstLook(WindowTask& task, const Search& sure, const Search& possible) {
   --looks_awaited_;
   const Bounds voxels = BoundsFrom([&](int a) { return tiling_[a].Covered(task.window[a]); });
-  if (possible(voxels)) {
-    Explore(voxels, margin_, sure);
-    AskForSecondLooks(voxels, sure, possible);
-  }
+  if (possible(voxels)) ExploreFirstLook(voxels, sure, possible);
   const bool goes_on = !task.targets.empty() && TakeLook(task.window, Look::kSecond);
   task.look = goes_on ? Look::kSecond : Look::kNone;
 }
@@ -196,9 +193,9 @@ std::optional<WindowTask> Region::LookAround(const Axes3& window, Look look) {
   return task;
 }
 
-// Wherever what is possible reaches a cell that what is sure does not. This ignores the region so
-// far, which depends on the order of the looks.
-void Region::AskForSecondLooks(const Bounds& voxels, const Search& sure, const Search& possible) {
+// Adds what is sure to the region, and asks for second looks wherever what is possible reaches
+// further. That ignores the region so far, which depends on the order of the looks.
+void Region::ExploreFirstLook(const Bounds& voxels, const Search& sure, const Search& possible) {
   const Bounds around = BoundsFrom([&](int a) {
     return cells_[a].Touching({voxels[a].begin - margin_[a], voxels[a].end + margin_[a]});
   });
@@ -208,6 +205,7 @@ void Region::AskForSecondLooks(const Bounds& voxels, const Search& sure, const S
   };
   ForEachZone(cells_, voxels, margin_, [&](const Bounds& zone, const Bounds& near) {
     if (!reaches_more(near) || !sure(zone)) return;
+    Include(near);
     ForEachIn(near, [&](const Axes3& cell) { is_reached[RankIn(around, cell)] = true; });
   });
   const Bounds centred = BoundsFrom([&](int a) { return tiling_[a].CentredOn(voxels[a]); });
@@ -226,10 +224,13 @@ void Region::AskForSecondLooks(const Bounds& voxels, const Search& sure, const S
 // Adds to the region all within `margin` of the foreground among `voxels`.
 void Region::Explore(const Bounds& voxels, const Axes3& margin, const Search& search) {
   ForEachZone(cells_, voxels, margin, [&](const Bounds& zone, const Bounds& near) {
-    if (!AnyIn(near, [&](const Axes3& cell) { return !Holds(cell); }) || !search(zone)) return;
-    ForEachIn(near, [&](const Axes3& cell) {
-      if (!Holds(cell)) ForEachIn(WindowsOf(cell), [&](const Axes3& window) { Choose(window); });
-    });
+    if (AnyIn(near, [&](const Axes3& cell) { return !Holds(cell); }) && search(zone)) Include(near);
+  });
+}
+
+void Region::Include(const Bounds& cells) {
+  ForEachIn(cells, [&](const Axes3& cell) {
+    if (!Holds(cell)) ForEachIn(WindowsOf(cell), [&](const Axes3& window) { Choose(window); });
   });
 }
 

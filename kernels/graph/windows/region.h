@@ -92,8 +92,9 @@ class Region {
   // Returns whether it was due. It must then be reported.
   bool TakeLook(const Axes3& window, Look look);
   std::optional<WindowTask> LookAround(const Axes3& window, Look look);
-  void AskForSecondLooks(const Bounds& voxels, const Search& sure, const Search& possible);
+  void ExploreFirstLook(const Bounds& voxels, const Search& sure, const Search& possible);
   void Explore(const Bounds& voxels, const Axes3& margin, const Search& search);
+  void Include(const Bounds& cells);
   void Choose(const Axes3& window);
 
   const Tiling& tiling_;
